@@ -64,7 +64,7 @@ lint: $(VENV) configure
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
-	cmake --build $(BUILD_DIR) --target kdtree_proto kdtree_ranks_proto
+	cmake --build $(BUILD_DIR) --target kdtree_load_proto kdtree_ranks_proto
 	run-clang-tidy -quiet -p $(BUILD_DIR) -j $$(nproc) '(?<!\.pb)\.cc$$'
 
 configure:

@@ -6,8 +6,10 @@ target_link_libraries(kdtree_client PUBLIC kdtree_base kdtree_proto)
 add_library(kdtree_commands STATIC chat.cc commands.cc terminal.cc)
 target_link_libraries(kdtree_commands PUBLIC kdtree_client PRIVATE absl::cleanup)
 
-add_executable(kdtree main.cc)
+add_subdirectory(load)
+
+add_executable(kdtree load/flags.cc main.cc)
 target_compile_definitions(kdtree PRIVATE KDTREE_VERSION="${PROJECT_VERSION}")
 # Optimising CLI11 would only slow the build.
 target_compile_options(kdtree PRIVATE -O0)
-target_link_libraries(kdtree PRIVATE kdtree_commands kdtree_files CLI11::CLI11)
+target_link_libraries(kdtree PRIVATE kdtree_commands kdtree_files kdtree_load_test CLI11::CLI11)

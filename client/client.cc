@@ -85,9 +85,11 @@ absl::StatusOr<v1::GenerateResponse> Client::Generate(
 
 absl::Status Client::Stream(
     const v1::GenerateRequest& request,
-    const std::function<absl::Status(const v1::GenerateResponse&)>& on_delta)
-    const {
+    const std::function<absl::Status(const v1::GenerateResponse&)>& on_delta,
+    std::optional<std::chrono::milliseconds> timeout) const {
   grpc::ClientContext context;
+  if (timeout)
+    context.set_deadline(std::chrono::system_clock::now() + *timeout);
   connection_->AddKey(context);
   const auto reader = connection_->stub().Stream(&context, request);
   absl::Status handled;

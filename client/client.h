@@ -1,8 +1,10 @@
 // A blocking client for kdtree.v1.Inference.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -23,11 +25,12 @@ class Client {
       const v1::GenerateRequest& request) const;
 
   // Calls `on_delta` on this thread for each part of the answer. If it returns
-  // an error, the request is cancelled and that error is the result.
+  // an error, the request is cancelled and that error is the result. With a
+  // `timeout`, an answer that takes longer ends with DeadlineExceeded.
   absl::Status Stream(
       const v1::GenerateRequest& request,
-      const std::function<absl::Status(const v1::GenerateResponse&)>& on_delta)
-      const;
+      const std::function<absl::Status(const v1::GenerateResponse&)>& on_delta,
+      std::optional<std::chrono::milliseconds> timeout = std::nullopt) const;
 
   absl::StatusOr<v1::TokenizeResponse> Tokenize(
       const v1::TokenizeRequest& request) const;

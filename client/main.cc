@@ -14,6 +14,8 @@
 #include "client/chat.h"
 #include "client/client.h"
 #include "client/commands.h"
+#include "client/load/bench.h"
+#include "client/load/flags.h"
 #include "client/terminal.h"
 
 namespace kdtree {
@@ -182,6 +184,12 @@ int Main(int argc, char** argv) {
   AddRequestFlags(demo, demo_flags);
   add_server_flags(demo);
 
+  load::BenchOptions bench_options;
+  CLI::App& bench = *app.add_subcommand(
+      "bench", "Load-test this server, or any that has the OpenAI API");
+  add_server_flags(bench);
+  load::AddBenchFlags(bench, bench_options);
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -194,9 +202,13 @@ int Main(int argc, char** argv) {
               << "\n";
     return kExitBadFlags;
   }
-  const Client client(target, keys->empty() ? "" : keys->front());
+  const std::string api_key = keys->empty() ? "" : keys->front();
+  bench_options.endpoint.target = target;
+  bench_options.endpoint.api_key = api_key;
+  const Client client(target, api_key);
   const absl::Status status =
-      chat.parsed()   ? RunChat(client, ToRequest(chat_flags))
+      bench.parsed()  ? load::RunBench(bench_options)
+      : chat.parsed() ? RunChat(client, ToRequest(chat_flags))
       : demo.parsed() ? RunDemo(client, ToRequest(demo_flags))
                       : RunGenerate(client, ToRequest(generate_flags));
   if (status.ok()) return 0;

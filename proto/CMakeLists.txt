@@ -26,3 +26,5 @@ endfunction()
 
 kdtree_protocol(kdtree_proto inference kdtree.binpb)
 kdtree_protocol(kdtree_ranks_proto ranks kdtree-ranks.binpb)
+kdtree_protocol(kdtree_load_proto load kdtree-load.binpb)
+target_link_libraries(kdtree_load_proto PUBLIC kdtree_proto)

@@ -13,8 +13,8 @@ if [[ ${VERSION_CODENAME:-} == bookworm ]]; then boost_package=libboost1.81-dev;
 
 declare -A packages=(
   [build]="ccache cmake g++ ninja-build pkg-config
-           libabsl-dev $boost_package libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev
-           libpcre2-dev libprotobuf-dev libspdlog-dev libssl-dev
+           libabsl-dev $boost_package libcli11-dev libcurl4-openssl-dev libgmock-dev
+           libgrpc++-dev libgtest-dev libpcre2-dev libprotobuf-dev libspdlog-dev libssl-dev
            nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc"
   [test]="python3 python3-venv"
   [lint]="clang-format clang-tidy"

@@ -53,10 +53,15 @@ Json FinishReasonOf(const Delta& delta) {
 }
 
 Json ToJson(const Usage& usage) {
-  return {{"prompt_tokens", usage.prompt_tokens},
-          {"completion_tokens", usage.completion_tokens},
-          {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
-          {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}}};
+  Json json = {
+      {"prompt_tokens", usage.prompt_tokens},
+      {"completion_tokens", usage.completion_tokens},
+      {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
+      {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}}};
+  // It is known only once an answer has ended.
+  if (usage.target_forwards > 0)
+    json["target_forwards"] = usage.target_forwards;
+  return json;
 }
 
 Json ToJson(const ToolCallDelta& call) {
@@ -254,6 +259,7 @@ Usage AnswerWriter::TotalUsage() const {
   Usage total;
   for (int index = 0; const Choice& choice : choices_) {
     total.completion_tokens += choice.usage.completion_tokens;
+    total.target_forwards += choice.usage.target_forwards;
     if (index++ % n_ != 0) continue;
     total.prompt_tokens += choice.usage.prompt_tokens;
     total.cached_tokens += choice.usage.cached_tokens;
