@@ -1,11 +1,9 @@
 // The drafter's attention, split along the context.
 //
-// A stream's KV is a run of tiles: its own block, then the pages in its
-// window. The streams
-// share a fixed grid in proportion to their tiles, and each thread block takes
-// one split of one stream for up to eight heads of one KV head. A warp's MMA
-// rows are the eight block rows of two heads. A second kernel merges the
-// splits.
+// A stream's KV is a run of tiles: its own block, then the pages in its window.
+// The streams share a fixed grid in proportion to their tiles, and each thread
+// block takes one split of one stream for up to eight heads of one KV head. A
+// warp's MMA rows are the eight block rows of two heads.
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
@@ -15,6 +13,7 @@
 #include "kernels/arena.h"
 #include "kernels/cuda/draft.h"
 #include "kernels/cuda/draft_head.cuh"
+#include "kernels/cuda/draft_merge.h"
 #include "kernels/cuda/math.cuh"
 #include "kernels/cuda/ptx.cuh"
 
@@ -26,7 +25,6 @@ constexpr int kThreads = kGroupHeads / 2 * kWarpSize;
 constexpr int kStages = 4;
 // A split's result is as large as two tiles, so a shorter one cannot pay.
 constexpr int kMinSplitTiles = 2;
-constexpr int kMaxMergeWarps = 8;
 // 1 / sqrt(kHeadDim), for a softmax in base 2.
 constexpr float kScoreScale = 0.08838834764831845F * kLog2E;
 
@@ -36,15 +34,9 @@ constexpr int kPiece = 8;
 using Tile = Bf16[kPageTokens][kDraftKvDim + kPiece];
 using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
-// The blocks of the grid that serve one stream.
-struct Span {
-  int32_t first;
-  int32_t count;
-};
-
 struct Assignment {
   int stream;  // -1 for a spare block.
-  Span span;
+  SplitRange range;
 };
 
 struct Shared {
@@ -52,14 +44,6 @@ struct Shared {
   Bf16 queries[kGroupHeads * kBlockSize][kHeadDim + kPiece];
   Scan::TempStorage scan;
   Assignment assignment;
-};
-
-// A split's result for one query is its own softmax-weighted sum of values,
-// and the base-2 logarithm of that softmax's denominator.
-struct Partials {
-  float* values;      // [splits, kBlockSize, heads, kHeadDim].
-  float* log_masses;  // [splits, kBlockSize, heads].
-  Span* spans;        // By stream.
 };
 
 // The first position that the row at `position` sees.
@@ -103,10 +87,10 @@ __device__ Assignment Assign(const Batch& batch, int window, int splits,
   Scan(shared.scan).ExclusiveSum(first, first);
   const int block = blockIdx.x;
   for (int stream = begin; stream < end; ++stream) {
-    const Span span = {.first = first, .count = splits_of(stream)};
-    first += span.count;
-    if (block >= span.first && block < first)
-      shared.assignment = {stream, span};
+    const SplitRange range = {.first = first, .count = splits_of(stream)};
+    first += range.count;
+    if (block >= range.first && block < first)
+      shared.assignment = {stream, range};
   }
   __syncthreads();
   return shared.assignment;
@@ -158,7 +142,7 @@ __device__ Split MakeSplit(const DraftAttendParams& params,
                            const Assignment& assignment) {
   const Row& root = params.batch.rows[assignment.stream * kBlockSize];
   const int tiles = TileCount(root, params.window);
-  const int index = blockIdx.x - assignment.span.first;
+  const int index = blockIdx.x - assignment.range.first;
   const int sharing = params.heads / params.kv_heads;
   const int kv_head = blockIdx.y / GroupsPerKvHead(params);
   const int group = blockIdx.y % GroupsPerKvHead(params);
@@ -169,8 +153,8 @@ __device__ Split MakeSplit(const DraftAttendParams& params,
       .context = root.position,
       .window = params.window,
       .causal = params.window > 0 && params.variant->causal,
-      .first_tile = tiles * index / assignment.span.count,
-      .end_tile = tiles * (index + 1) / assignment.span.count,
+      .first_tile = tiles * index / assignment.range.count,
+      .end_tile = tiles * (index + 1) / assignment.range.count,
       .kv_head = kv_head,
       .first_head = first_head,
       .end_head = std::min(first_head + kGroupHeads, (kv_head + 1) * sharing)};
@@ -321,7 +305,7 @@ class WarpAttention {
   }
 
   __device__ void Write(const Split& split, int heads,
-                        const Partials& partials) const {
+                        const DraftPartials& partials) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float mass = softmax_[half].TotalMass();
@@ -374,7 +358,7 @@ class WarpAttention {
 };
 
 __global__ void __launch_bounds__(kThreads, 1)
-    AttendKernel(DraftAttendParams params, int splits, Partials partials) {
+    AttendKernel(DraftAttendParams params, int splits, DraftPartials partials) {
   Shared& shared = *SharedMemory<Shared>();
   const Assignment assignment =
       Assign(params.batch, params.window, splits, shared);
@@ -399,69 +383,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   attention.Write(split, params.heads, partials);
   if (split.first_tile == 0 && blockIdx.y == 0 && threadIdx.x == 0) {
-    partials.spans[split.stream] = assignment.span;
+    partials.ranges[split.stream] = assignment.range;
   }
-}
-
-// Four values of a weighted sum of splits, and its weight, relative to 2^peak.
-struct Blend {
-  float4 sum = {};
-  float peak = -0x1p127F;  // Finite, so that two empty blends add up.
-  float mass = 0;
-
-  __device__ void Add(const Blend& other) {
-    const float top = fmaxf(peak, other.peak);
-    const float ours = exp2f(peak - top);
-    const float theirs = exp2f(other.peak - top);
-    *this = {.sum = sum * ours + other.sum * theirs,
-             .peak = top,
-             .mass = mass * ours + other.mass * theirs};
-  }
-};
-
-// A block merges one query, and its warps take turns at the splits.
-__global__ void __launch_bounds__(kMaxMergeWarps* kWarpSize)
-    MergeKernel(DraftAttendParams params, Partials partials) {
-  constexpr int kLoadsInFlight = 4;
-  const int row = blockIdx.x;
-  const int head = blockIdx.y;
-  const int warps = blockDim.x / kWarpSize;
-  const int column = threadIdx.x % kWarpSize * 4;
-  const bool padding = params.batch.rows[row].is_padding();
-  AwaitPreviousKernel();
-
-  const Span span = padding ? Span{} : partials.spans[row / kBlockSize];
-  Blend blend;
-  for (int first = threadIdx.x / kWarpSize; first < span.count;
-       first += kLoadsInFlight * warps) {
-    Blend loaded[kLoadsInFlight];
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      const int split = first + i * warps;
-      if (split >= span.count) continue;
-      const int64_t query =
-          (int64_t{span.first + split} * kBlockSize + row % kBlockSize) *
-              params.heads +
-          head;
-      loaded[i] = {
-          .sum = Load<float4>(partials.values + query * kHeadDim + column),
-          .peak = partials.log_masses[query],
-          .mass = 1};
-    }
-#pragma unroll
-    for (const Blend& each : loaded) blend.Add(each);
-  }
-
-  Blend* blends = SharedMemory<Blend>();
-  blends[threadIdx.x] = blend;
-  __syncthreads();
-  if (threadIdx.x >= kWarpSize) return;
-  for (int warp = 1; warp < warps; ++warp) {
-    blend.Add(blends[warp * kWarpSize + threadIdx.x]);
-  }
-  Store(AsBf16(params.out) + (int64_t{row} * params.heads + head) * kHeadDim +
-            column,
-        PackFour(blend.sum * (padding ? 0 : 1 / blend.mass)));
 }
 
 // How many blocks of AttendKernel the GPU holds at once.
@@ -471,10 +394,10 @@ int ResidentBlocks(const Gpu& gpu) {
 }
 
 // `results` counts one for each head of each split.
-Partials CarvePartials(Arena& arena, size_t results, int streams) {
+DraftPartials CarvePartials(Arena& arena, size_t results, int streams) {
   return {.values = arena.Take<float>(results * kBlockSize * kHeadDim),
           .log_masses = arena.Take<float>(results * kBlockSize),
-          .spans = arena.Take<Span>(streams)};
+          .ranges = arena.Take<SplitRange>(streams)};
 }
 
 }  // namespace
@@ -500,21 +423,14 @@ void DraftAttend(Queue& queue, std::byte* scratch,
   const int blocks = splits + streams;
 
   Arena arena(scratch);
-  const Partials partials =
+  const DraftPartials partials =
       CarvePartials(arena, blocks * params.heads, streams);
   queue.Launch(AttendKernel,
                {.blocks = dim3(blocks, groups),
                 .threads = kThreads,
                 .shared_bytes = sizeof(Shared)},
                params, splits, partials);
-
-  const int merge_threads =
-      std::clamp(splits / streams / 4, 1, kMaxMergeWarps) * kWarpSize;
-  queue.Launch(MergeKernel,
-               {.blocks = dim3(params.batch.size, params.heads),
-                .threads = merge_threads,
-                .shared_bytes = merge_threads * sizeof(Blend)},
-               params, partials);
+  MergeDraftSplits(queue, params, partials, splits / streams);
 }
 
 }  // namespace kdtree::cuda
