@@ -20,12 +20,12 @@ struct Cursor {
 inline constexpr int kPoolSize = 32;
 
 // How likely the model is to choose each token of a pool: coverage times the
-// softmax of logprob_gain * the drafter's log-probability + noise_gain * the
-// noise that the model will draw for that token.
+// softmax of these gains times the token's Evidence (weigh.h).
 struct Calibration {
   float logprob_gain = 1;  // Positive.
   float noise_gain = 0;
   float coverage = 1;  // In (0, 1].
+  float joint_gain = 0;
 };
 
 // A request that gets at least one new token from this step.

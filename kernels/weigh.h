@@ -11,21 +11,25 @@
 
 namespace kdtree {
 
-// What a Calibration's gains multiply. Both are finite, whatever was drafted.
+// What a Calibration's gains multiply. All are finite, whatever was drafted.
 struct Evidence {
-  float logprob = 0;
-  float noise = 0;
+  float logprob = 0;  // The drafter's.
+  float noise = 0;    // What the model will draw for the token.
+  // Their product lets noise count for more where the drafter knows less. It is
+  // zero about where a pool ends, so the other two gains can choose the pool.
+  float joint = 0;
 
   KDTREE_PORTABLE static Evidence For(ScoredToken candidate, int position,
                                       const Sampling& sampling) {
-    return {.logprob = fmaxf(candidate.logprob, -100),
-            .noise = IsGreedy(sampling)
-                         ? 0
-                         : Gumbel(sampling.seed, position, candidate.token)};
+    const float logprob = fmaxf(candidate.logprob, -100);
+    if (IsGreedy(sampling)) return {logprob};
+    const float noise = Gumbel(sampling.seed, position, candidate.token);
+    return {logprob, noise, fmaxf(logprob + 7, -10) * noise / 10};
   }
 
   KDTREE_PORTABLE float Score(const Calibration& calibration) const {
-    return calibration.logprob_gain * logprob + calibration.noise_gain * noise;
+    return calibration.logprob_gain * logprob + calibration.noise_gain * noise +
+           calibration.joint_gain * joint;
   }
 };
 

@@ -2,34 +2,33 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "kernels/weigh.h"
 
 namespace kdtree {
 namespace {
 
-// A fit moves by about its share of all that it has seen, until that falls to
-// this. So it learns quickly, and then holds still enough to rank nodes well.
+constexpr float kPriorVariance = 0.02F;
+// The share of its certainty that a fit gives up at each sample. It then goes
+// by about the last thousand.
+constexpr float kForgetting = 5e-5F;
+constexpr float kMinGain = 0.01F;
+constexpr float kMaxGain = 8;
+
+// Coverage moves by a sample's share of all so far, until that falls to this.
 constexpr float kMinRate = 0.002F;
-constexpr float kMaxGainRate = 0.02F;
 // The first depth's coverage scales all nodes alike, so its jitter misranks
 // none. It is what ends a pause, so it stays quick.
 constexpr float kFirstCoverageRate = 1.0F / 32;
-constexpr float kMinGain = 0.01F;
-constexpr float kMaxGradient = 5;
-constexpr float kMaxGain = 8;
 constexpr float kMinCoverage = 1e-3F;
 
 // The model ranks tokens by logit + temperature * noise. This is that sum,
 // scaled so that neither weight exceeds 1.
 Evidence ModelWeights(const Sampling& sampling) {
-  return {.logprob = 1 / std::max(sampling.temperature, 1.0F),
-          .noise = std::min(sampling.temperature, 1.0F)};
-}
-
-void Ascend(float& gain, float gradient, float rate) {
-  gain += rate * std::clamp(gradient, -kMaxGradient, kMaxGradient);
-  gain = std::clamp(gain, kMinGain, kMaxGain);
+  const float logprob = 1 / std::max(sampling.temperature, 1.0F);
+  const float noise = std::min(sampling.temperature, 1.0F);
+  return {logprob, noise, logprob * noise};
 }
 
 }  // namespace
@@ -59,9 +58,10 @@ int Calibrator::Band(const Sampling& sampling) {
 
 Calibration Calibrator::Fit::At(const Sampling& sampling) const {
   const Evidence weights = ModelWeights(sampling);
-  return {.logprob_gain = relative.logprob_gain * weights.logprob,
-          .noise_gain = relative.noise_gain * weights.noise,
-          .coverage = relative.coverage};
+  return {.logprob_gain = gains[0] * weights.logprob,
+          .noise_gain = gains[1] * weights.noise,
+          .coverage = coverage,
+          .joint_gain = gains[2] * weights.joint};
 }
 
 void Calibrator::Fit::Learn(const Sampling& sampling,
@@ -70,8 +70,8 @@ void Calibrator::Fit::Learn(const Sampling& sampling,
   share /= 1 + share;
   const auto chosen = std::ranges::find(pool, token, &ScoredToken::token);
   const bool covered = chosen != pool.end();
-  relative.coverage = std::lerp(relative.coverage, covered ? 1 : kMinCoverage,
-                                std::max(share, min_coverage_rate));
+  coverage = std::lerp(coverage, covered ? 1 : kMinCoverage,
+                       std::max(share, min_coverage_rate));
   if (!covered) return;
 
   const Calibration calibration = At(sampling);
@@ -88,14 +88,32 @@ void Calibrator::Fit::Learn(const Sampling& sampling,
     total += odds;
     sum.logprob += odds * each.logprob;
     sum.noise += odds * each.noise;
+    sum.joint += odds * each.joint;
   }
   const Evidence seen = evidence[chosen - pool.begin()];
   const Evidence weights = ModelWeights(sampling);
-  const float rate = std::clamp(4 * share, kMinRate, kMaxGainRate);
-  Ascend(relative.logprob_gain,
-         weights.logprob * (seen.logprob - sum.logprob / total), rate);
-  Ascend(relative.noise_gain, weights.noise * (seen.noise - sum.noise / total),
-         rate);
+  Ascend({weights.logprob * (seen.logprob - sum.logprob / total),
+          weights.noise * (seen.noise - sum.noise / total),
+          weights.joint * (seen.joint - sum.joint / total)});
+}
+
+void Calibrator::Fit::Ascend(const Gains& gradient) {
+  const auto along = [&](const Gains& vector) {
+    return std::inner_product(vector.begin(), vector.end(), gradient.begin(),
+                              0.0F);
+  };
+  Gains step;
+  for (size_t i = 0; i < step.size(); ++i)
+    step[i] = kPriorVariance * gradient[i] - along(certainty[i]);
+  const float surprise = 1 + along(step);
+  for (size_t i = 0; i < step.size(); ++i) {
+    gains[i] = std::clamp(gains[i] + step[i] / surprise,
+                          i < 2 ? kMinGain : -kMaxGain, kMaxGain);
+    for (size_t j = 0; j < step.size(); ++j) {
+      certainty[i][j] =
+          (1 - kForgetting) * (certainty[i][j] + step[i] * step[j] / surprise);
+    }
+  }
 }
 
 }  // namespace kdtree

@@ -133,7 +133,8 @@ void CheckWeighing(const Trial& trial) {
   for (int s = 0; s < std::ssize(items); ++s) {
     items[s].sampling.seed = s;
     for (int d = 0; d < kMaxTreeDepth; ++d) {
-      items[s].calibration[d] = {0.5F + d / 8.0F, s * 0.75F, 1 - d / 16.0F};
+      items[s].calibration[d] = {0.5F + d / 8.0F, s * 0.75F, 1 - d / 16.0F,
+                                 -s / 8.0F};
     }
   }
   const auto [trees, records] = BuildAndPrune(trial, items, {});
@@ -141,12 +142,16 @@ void CheckWeighing(const Trial& trial) {
     const Candidates listed = MakeCandidates(s);
     double weight = 0;
     for (int d = 0; d < kMaxTreeDepth; ++d) {
-      const auto [logprob_gain, noise_gain, coverage] = items[s].calibration[d];
+      const auto [logprob_gain, noise_gain, coverage, joint_gain] =
+          items[s].calibration[d];
       std::vector<double> odds(kPoolSize);
       double total = 0;
       for (int t = 0; t < kPoolSize; ++t) {
-        total += odds[t] = std::exp(logprob_gain * listed.at[d][t].logprob +
-                                    noise_gain * Gumbel(s, 10 * s + d + 1, t));
+        const double logprob = listed.at[d][t].logprob;
+        const double gain =
+            noise_gain + joint_gain * std::max(logprob + 7, -10.0) / 10;
+        total += odds[t] = std::exp(logprob_gain * logprob +
+                                    gain * Gumbel(s, 10 * s + d + 1, t));
       }
       const auto best = std::ranges::max_element(odds);
       weight += std::log(coverage * *best / total);
