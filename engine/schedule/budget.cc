@@ -11,6 +11,9 @@ namespace {
 
 constexpr int kWorthwhileRows = 2048;
 
+// The gain in speed for which a step gives up the same bits.
+constexpr double kPriceOfSameBits = 1.05;
+
 void Shrink(Stream& stream, int budget) {
   stream.budget = std::min(stream.budget, budget);
   stream.width = std::min(stream.width, budget);
@@ -61,6 +64,20 @@ class Forecast {
   std::vector<float> sums_;
 };
 
+void PreferSameBits(std::vector<RowChoice>& choices, double plain_rate) {
+  const auto is_large = [](const RowChoice& choice) {
+    return choice.rows > kSameBitsRows;
+  };
+  double best_small = plain_rate;
+  double best_large = 0;
+  for (const RowChoice& choice : choices) {
+    double& best = is_large(choice) ? best_large : best_small;
+    best = std::max(best, choice.tokens_per_second);
+  }
+  if (best_large < kPriceOfSameBits * best_small)
+    std::erase_if(choices, is_large);
+}
+
 }  // namespace
 
 int TreeBudget(Speculation speculation) {
@@ -71,10 +88,11 @@ int TreeBudget(Speculation speculation) {
 }
 
 int TreeRows(Speculation speculation, int slots) {
-  const bool same_bits =
-      speculation.kind == Speculation::Kind::kAuto && slots <= kSameBitsRows;
-  return std::min(slots * (TreeBudget(speculation) + 1),
-                  same_bits ? kSameBitsRows : std::max(kWorthwhileRows, slots));
+  int rows = slots * (TreeBudget(speculation) + 1);
+  // With many streams, nodes past a chain's worth never pay.
+  if (speculation.kind == Speculation::Kind::kAuto)
+    rows = std::min(rows, std::max(slots * kBlockSize, kSameBitsRows));
+  return std::min(rows, std::max(kWorthwhileRows, slots));
 }
 
 int ChooseTree(Speculation speculation, int max_depth, Stream& stream) {
@@ -107,7 +125,6 @@ std::vector<RowChoice> RateBuckets(std::span<const int> buckets,
   std::vector<RowChoice> choices;
   for (const int rows : buckets) {
     if (rows < streams) continue;
-    if (rows > kSameBitsRows && streams <= kSameBitsRows) break;
     StepShape shape = plain;
     shape.drafted = true;
     shape.rows = rows;
@@ -122,6 +139,8 @@ std::vector<RowChoice> RateBuckets(std::span<const int> buckets,
     choices.push_back({rows, min_odds, rate(min_odds)});
     if (rows >= streams + trees * kAutoBudget) break;
   }
+  if (streams <= kSameBitsRows)
+    PreferSameBits(choices, streams / costs.Seconds(plain));
   return choices;
 }
 

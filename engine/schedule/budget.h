@@ -40,8 +40,9 @@ struct RowChoice {
 };
 
 // What each of `buckets` is expected to give a step like `plain` if `trees` of
-// its streams draft, and their trees are like the `recent` ones. Steps stay
-// within kSameBitsRows if their streams do. REQUIRES: `recent` is not empty.
+// its streams draft, and their trees are like the `recent` ones. Buckets past
+// kSameBitsRows are left out, unless the streams need them or one is over 5%
+// faster than any step within it. REQUIRES: `recent` is not empty.
 std::vector<RowChoice> RateBuckets(std::span<const int> buckets,
                                    const StepShape& plain, int trees,
                                    const std::deque<NodeOdds>& recent,

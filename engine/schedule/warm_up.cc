@@ -11,6 +11,7 @@
 #include "engine/schedule/budget.h"
 #include "engine/step/buckets.h"
 #include "kernels/noise.h"
+#include "kernels/ops.h"
 
 namespace kdtree {
 namespace {
@@ -45,6 +46,19 @@ bool HasStraightened(const Curve& curve, int size) {
   return size >= 16 && curve(size) > 1.8 * curve(size / 2);
 }
 
+// Steps past kSameBitsRows are long and their curve is smooth, so of those it
+// is enough to time the first, each doubling and the last.
+std::vector<int> BucketsToTime(int most) {
+  std::vector<int> timed;
+  for (const int rows : Buckets(most)) {
+    if (rows <= kSameBitsRows || timed.back() == kSameBitsRows ||
+        std::has_single_bit<unsigned>(rows) || rows == most) {
+      timed.push_back(rows);
+    }
+  }
+  return timed;
+}
+
 class CostMeter {
  public:
   explicit CostMeter(const IdleRunner& idle) : idle_(idle) {}
@@ -76,7 +90,7 @@ class CostMeter {
 
   absl::Status MeasureRows() {
     Curve whole;
-    for (const int rows : Buckets(idle_.limits.tree_rows)) {
+    for (const int rows : BucketsToTime(idle_.limits.tree_rows)) {
       StepShape shape = Trees(
           std::min(CeilDiv(rows, kRowsPerTree), idle_.limits.slots), rows);
       ASSIGN_OR_RETURN(const double full, Time(shape));
@@ -88,7 +102,8 @@ class CostMeter {
       shape.nodes -= empty;
       ASSIGN_OR_RETURN(const double padded, Time(shape));
       table_.node.Set(rows, std::max(full - padded, 0.0) / empty);
-      if (HasStraightened(whole, rows)) break;
+      // The step up to other kernels is not yet a line.
+      if (rows != 2 * kSameBitsRows && HasStraightened(whole, rows)) break;
     }
     return absl::OkStatus();
   }

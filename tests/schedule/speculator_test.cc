@@ -4,12 +4,14 @@
 
 #include <cmath>
 #include <deque>
+#include <functional>
 
 #include "engine/schedule/warm_up.h"
 #include "engine/step/buckets.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/noise.h"
 #include "kernels/tree.h"
+#include "kernels/weigh.h"
 #include "tests/bench/projection.h"
 #include "tests/testing.h"
 
@@ -20,9 +22,9 @@ using Kind = Speculation::Kind;
 using Quality = ScriptedDrafter::Quality;
 
 constexpr int kVocabulary = 1000;
-constexpr StepLimits kLimits = {.slots = 32,
+constexpr StepLimits kLimits = {.slots = 128,
                                 .tree_budget = kAutoBudget,
-                                .tree_rows = 32 * (kAutoBudget + 1),
+                                .tree_rows = 2048,
                                 .chunk_tokens = 8,
                                 .pages_per_slot = 4096};
 
@@ -97,10 +99,13 @@ class FormulaRunner final : public StepRunner {
 class SpeculatorTest : public testing::Test {
  protected:
   Speculator Auto() {
+    StepLimits limits = kLimits;
+    limits.tree_rows = TreeRows({Kind::kAuto}, limits.slots);
+    limits.pages_per_slot = 256;
     const CostTable table =
-        MeasureCosts({runner_, kLimits, 1, kVocabulary}).value();
+        MeasureCosts({runner_, limits, 1, kVocabulary}).value();
     runner_.most_rows = 0;
-    return {kLimits, {.costs = StepCosts(table)}};
+    return {limits, {.costs = StepCosts(table)}};
   }
 
   Projection Run(Speculator& speculator, Quality quality, ProjectionLoad load) {
@@ -138,13 +143,13 @@ TEST_F(SpeculatorTest, TheScriptedDraftersGiveTheirPublishedChains) {
 
 TEST_F(SpeculatorTest, AutoKeepsUpWithTheBestFixedWay) {
   for (const Quality quality : {Quality::kStrong, Quality::kWeak}) {
-    for (const int streams : {1, 8, 32}) {
+    for (const int streams : {1, 8, 32, 128}) {
       const ProjectionLoad load = {.speculation = {Kind::kAuto},
                                    .streams = streams,
-                                   .steps = 2400 / streams};
+                                   .steps = std::max(2400 / streams, 24)};
       Speculator speculator = Auto();
       const double rate = Run(speculator, quality, load).tokens_per_second;
-      EXPECT_LE(runner_.most_rows, kSameBitsRows);
+      EXPECT_EQ(runner_.most_rows > kSameBitsRows, streams == 128);
       for (const Speculation fixed : {Speculation{},
                                       {Kind::kChain},
                                       {Kind::kTree, 7},
@@ -191,27 +196,77 @@ TEST_F(SpeculatorTest, AWrongTableIsCorrectedWhileServing) {
   }
 }
 
-// The model's logits are twice the drafter's, and its token is in the pool
-// three times in four. Shared noise then settles the choice, so the gains keep
-// rising, in the ratio of 2 to 1.
-TEST(CalibratorTest, LearnsTheRatioOfTheGainsAndTheCoverage) {
+// Every node is accepted, so 512 rows give twice the tokens of 256.
+TEST(BudgetTest, TheSameBitsAreGivenUpOnlyForOverFivePercent) {
+  NodeOdds sure;
+  sure.fill(1);
+  const auto largest = [&](double seconds_of_512) {
+    CostTable table;
+    table.plain.Set(64, 1);
+    table.draft.Set(64, 0);
+    table.node.Set(64, 0);
+    table.verify.Set(256, 1);
+    table.verify.Set(512, seconds_of_512);
+    return RateBuckets(std::array{128, 256, 512}, {.streams = 64}, /*trees=*/64,
+                       {sure}, StepCosts(table))
+        .back()
+        .rows;
+  };
+  EXPECT_EQ(largest(2 / 1.04), 256);
+  EXPECT_EQ(largest(2 / 1.06), 512);
+}
+
+// Teaches a first depth whose logprobs fall by 0.3, and whose token is in the
+// pool three times in four. There, `score(logprob, noise)` chooses it,
+// with so much `luck` that the drafter does not share.
+Calibrator Taught(const std::function<float(float, float)>& score, float luck) {
   Calibrator calibrator;
   DraftRecord draft = {};
   for (int t = 0; t < kPoolSize; ++t) draft.pool[0][t] = {t, -0.3F * t};
-  Stream stream;
   for (; draft.position < 20000; ++draft.position) {
     const ScoredToken best =
         std::ranges::max(draft.pool[0], {}, [&](ScoredToken each) {
-          return 2 * each.logprob + Gumbel(0, draft.position + 1, each.token);
+          const int position = draft.position + 1;
+          return score(each.logprob, Gumbel(0, position, each.token)) +
+                 luck * Gumbel(1, position, each.token);
         });
     const Choice choice = {draft.position % 4 == 0 ? ScoredToken{-1} : best};
-    calibrator.Learn(stream.sampling, draft, {&choice, 1});
+    calibrator.Learn(Sampling{}, draft, {&choice, 1});
   }
+  return calibrator;
+}
+
+// What the first depth's score gains from a unit of noise.
+float NoiseGainAt(float logprob, const Stream& stream) {
+  const Evidence evidence = Evidence::For({0, logprob}, 0, stream.sampling);
+  const Calibration& gains = stream.calibration[0];
+  return (evidence.Score(gains) - gains.logprob_gain * logprob) /
+         evidence.noise;
+}
+
+TEST(CalibratorTest, LearnsThatNoiseCountsForMoreInTheTail) {
+  Stream stream;
+  Taught([](float logprob,
+            float noise) { return logprob + (0.5F - logprob / 8) * noise; },
+         /*luck=*/1)
+      .Calibrate(stream);
+  EXPECT_NEAR(stream.calibration[0].logprob_gain, 1, 0.1);
+  EXPECT_NEAR(NoiseGainAt(0, stream), 0.5, 0.1);
+  EXPECT_NEAR(NoiseGainAt(-4, stream), 1, 0.1);
+}
+
+// The model's logits are twice the drafter's. Shared noise then settles the
+// choice, so the gains keep rising, in the ratio of 2 to 1.
+TEST(CalibratorTest, LearnsTheRatioOfTheGainsAndTheCoverage) {
+  const Calibrator calibrator =
+      Taught([](float logprob, float noise) { return 2 * logprob + noise; },
+             /*luck=*/0);
+  Stream stream;
   calibrator.Calibrate(stream);
-  const auto [logprob_gain, noise_gain, coverage] = stream.calibration[0];
+  const float noise_gain = NoiseGainAt(-0.6F, stream);
   EXPECT_GT(noise_gain, 2);
-  EXPECT_NEAR(logprob_gain / noise_gain, 2, 0.3);
-  EXPECT_NEAR(coverage, 0.75, 0.02);
+  EXPECT_NEAR(stream.calibration[0].logprob_gain / noise_gain, 2, 0.3);
+  EXPECT_NEAR(stream.calibration[0].coverage, 0.75, 0.02);
   EXPECT_EQ(stream.calibration[1].logprob_gain, 1) << "another depth";
   stream.sampling.temperature = 0;
   calibrator.Calibrate(stream);
