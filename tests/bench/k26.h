@@ -34,6 +34,11 @@ inline TargetConfig K26Target() {
           .rope = K26Rope()};
 }
 
+// Only tokens in this rank's slice of the vocabulary have an embedding.
+inline int SliceTokens() {
+  return kRankOfEight.Of(K26Target().vocab_size).count;
+}
+
 inline DraftConfig K26Drafter() {
   return {.num_hidden_layers = 6,
           .intermediate_size = 18432,

@@ -96,7 +96,7 @@ def test_tree_gives_two_tokens_per_pass_and_beats_the_chain(answers, report):
     assert tree > chain
 
 
-def test_1_1_the_earlier_of_a_stop_token_and_the_limit_ends_a_run(tree, prompts):
+def test_1_1_the_earlier_of_a_stop_and_the_limit_ends_a_run(tree, off, prompts):
     """Both are swept over an answer that arrives in runs of several tokens."""
     candidates = [request(p, max_tokens=9, ignore_eos=True) for p in prompts[:8]]
     wholes = [tree.generate(candidate) for candidate in candidates]
@@ -116,6 +116,17 @@ def test_1_1_the_earlier_of_a_stop_token_and_the_limit_ends_a_run(tree, prompts)
             assert list(answer.token_ids) == ids[: min(stop_length, limit)]
             assert answer.finish_reason == (STOP if stopped else LENGTH)
             assert answer.text == tree.detokenize(ids[: stop_length - 1 if stopped else limit])
+
+    text = wholes[best].text
+    for length in range(1, len(ids) + 1):
+        stop = tree.detokenize(ids[:length])[-2:]
+        for limit in {max(length - 1, 1), length + 1}:
+            asked = request(prompts[best], max_tokens=limit, stop=[stop], ignore_eos=True)
+            answer, baseline = tree.generate(asked), off.generate(asked)
+            for field in ("token_ids", "text", "finish_reason"):
+                assert getattr(answer, field) == getattr(baseline, field)
+            if limit > length:
+                assert (answer.text, answer.finish_reason) == (text.partition(stop)[0], STOP)
 
 
 @pytest.mark.parametrize("room", [1, 2, 7, 8, 9, 20])

@@ -28,12 +28,13 @@ double ChiSquare(const std::vector<int>& counts,
 // With four degrees of freedom, chance exceeds this one time in a thousand.
 constexpr double kChiSquareLimit = 18.47;
 
-// Each option leaves five tokens of the sixteen, whose logits fall by 0.25.
+// Each case leaves five tokens of the sixteen, whose logits fall by 0.25.
 TEST_P(OpsTest, Scenario1_7_SampleFollowsTheDistributionUnderEachOption) {
   struct Case {
     Sampling sampling;
     TokenState second;           // The state of token 1.
     std::vector<double> logits;  // Over the temperature; by token.
+    bool steep = false;          // Puts the other eleven out of reach.
   };
   const Case cases[] = {
       // Four tokens hold 86% of the probability, and five 92%.
@@ -51,13 +52,19 @@ TEST_P(OpsTest, Scenario1_7_SampleFollowsTheDistributionUnderEachOption) {
        {.in_prompt = 1},
        {0, -1, -0.5, -0.75, -1}},
       {{.top_k = 5}, {.stops = 1}, {0, -INFINITY, -0.5, -0.75, -1, -1.25}},
+      {{}, {}, {0, -0.25, -0.5, -0.75, -1}, /*steep=*/true},
+      {{.temperature = 0.5F, .frequency_penalty = 0.25F},
+       {.bias = 1, .emitted = 2},
+       {0, 0.5, -1, -1.5, -2},
+       /*steep=*/true},
   };
   constexpr int kStreams = 250;
-  std::vector<float> logits(16);
-  for (int token = 0; token < 16; ++token) logits[token] = -0.25F * token;
   const Scene scene({.trees = std::vector<TreeShape>(kStreams)});
   for (const Case& c : cases) {
     SCOPED_TRACE(&c - cases);
+    std::vector<float> logits(16, -50);
+    for (int token = 0; token < (c.steep ? 5 : 16); ++token)
+      logits[token] = -0.25F * token;
     check::Adjustments adjust = {.states = std::vector<TokenState>(16)};
     adjust.states[1] = c.second;
     std::vector<Stream> streams(

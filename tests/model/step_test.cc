@@ -209,6 +209,25 @@ TEST_P(StepTest, ARunFollowsSideBranches) {
   EXPECT_TRUE(HasBaselineKv(0));
 }
 
+TEST_P(StepTest, Scenario1_7_ASeedGivesTheSameTokensInAnyTreeOrBatch) {
+  constexpr int kPrompt = 20;
+  Stream stream = {.sampling = {.seed = 7}};
+  RunBaseline(stream, kPrompt);
+  RunBaseline(Plain(1), 3);
+  RunBaseline(Plain(2), 9);
+  scripts_[0].right_rank = 1;
+  stream.width = 2;
+  for (const auto& [budget, run] : {std::pair(0, 1), {8, 3}, {64, 6}}) {
+    stream.budget = budget;
+    Rewind(0, kPrompt - 1);
+    for (int pass = 0; pass < 3; ++pass) {
+      EXPECT_THAT(Step({stream}), ElementsAre(run));
+      EXPECT_THAT(Step({Plain(1), stream, BinaryTree(2, 1)}),
+                  ElementsAre(1, run, 2));
+    }
+  }
+}
+
 TEST_P(StepTest, Scenario1_8_SecondChildrenCrossPageEdgesFromEveryOffset) {
   for (int slot = 0; slot < 3; ++slot) {
     RunBaseline(Plain(slot), 1);
