@@ -83,10 +83,15 @@ bench() {
 }
 
 run_benchmarks() {
-  local help command
+  local help command link
   help=$("$build/bin/kdtree-bench" --help)
   for command in $(sed -n '/^Subcommands:/,$ s/^  \([a-z-]\+\) .*/\1/p' <<<"$help"); do
-    bench "$command" "$command"
+    # A projection needs a link.
+    [[ $command == speculation ]] || bench "$command" "$command"
+  done
+  for link in nvlink pcie; do
+    bench "speculation-$link" --link "$link" speculation
+    bench "drafting-$link" --link "$link" drafting
   done
   bench rank-step-tree rank-step --budget 7 --streams 1,8,32
 }

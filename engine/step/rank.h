@@ -84,6 +84,7 @@ class Rank : public StepRunner {
   // For tests and benchmarks. Launch calls `hook` in every step that drafts,
   // outside any graph, and it may enqueue work that rewrites the candidates.
   void set_draft_hook(DraftHook hook) { draft_hook_ = std::move(hook); }
+  const Layout& layout() const { return layout_; }
   const RequestState& state() const { return layout_.state; }
   const Workspace& workspace() const { return layout_.workspace; }
 

@@ -10,10 +10,13 @@
 #include "kernels/cuda/backend.h"
 #include "spdlog/spdlog.h"
 #include "tests/bench/attention.h"
+#include "tests/bench/drafting.h"
 #include "tests/bench/links.h"
 #include "tests/bench/load.h"
 #include "tests/bench/rank_step.h"
 #include "tests/bench/scheduler.h"
+#include "tests/bench/serving.h"
+#include "tests/bench/shared_noise.h"
 #include "tests/bench/speculation.h"
 #include "tests/bench/tree_kernels.h"
 
@@ -91,6 +94,35 @@ void AddBenchmarks(CLI::App& app, Benchmark& chosen) {
   AddSize(gains, "--layers", g->layers, "Of the model's 61, which need 76 GB",
           12, 61);
   AddSize(gains, "--drafts", g->drafts, "For each figure", 1, 1000000);
+
+  const auto [drafting, d] = AddBenchmark(
+      app, chosen, "drafting",
+      "All of a speculative step but the model's own pass", DraftingTimes);
+  AddSize(drafting, "--streams", d->streams, "Requests in the batch", 1, 256);
+  AddSize(drafting, "--context", d->context, "Tokens that each has cached", 0,
+          kContext);
+
+  const auto [noise, w] =
+      AddBenchmark(app, chosen, "shared-noise",
+                   "Tokens per pass at temperature 1, with and without it",
+                   SharedNoiseGains);
+  AddSize(noise, "--tokens", w->tokens, "Of each answer", 2, 2048);
+  AddSize(noise, "--seeds", w->seeds, "For each prompt", 1, 1000);
+  noise
+      ->add_option("--example", w->example,
+                   "Folder with target/, draft/ and prompts.jsonl")
+      ->capture_default_str();
+
+  const auto [serving, v] =
+      AddBenchmark(app, chosen, "serving",
+                   "Streams through gRPC, against the bare step", Serving);
+  AddSize(serving, "--streams", v->streams, "Requests in the batch", 1, 1024);
+  AddSize(serving, "--context", v->context, "Tokens that each has cached", 0,
+          kContext / 2);
+  AddSize(serving, "--layers", v->layers, "Of the model's 61, which need 76 GB",
+          2, 61);
+  serving->add_option("--tokenizer", v->tokenizer, "Checkpoint folder")
+      ->capture_default_str();
 
   const auto [sample, draw] =
       AddBenchmark(app, chosen, "sample", "Choosing tokens", SamplingTimes);

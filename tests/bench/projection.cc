@@ -6,6 +6,7 @@
 
 #include "base/status.h"
 #include "engine/schedule/budget.h"
+#include "kernels/tree.h"
 
 namespace kdtree {
 namespace {
@@ -118,8 +119,29 @@ absl::StatusOr<Projection> Project(StepRunner& runner, const StepLimits& limits,
     seconds += runner.step_seconds();
   }
   return Projection{.tokens_per_second = tokens / seconds,
+                    .step_seconds = seconds / load.steps,
                     .rows_per_stream = rows / load.steps / load.streams,
                     .drafted_share = drafted / load.steps};
+}
+
+double TokensPerPass(ScriptedDrafter drafter, const StepLimits& limits,
+                     const ProjectionLoad& load) {
+  std::mt19937 random(1);
+  const Stream stream = PlanStep(limits, load, random).streams.front();
+  const int passes = load.steps * load.streams;
+  double tokens = 0;
+  for (int pass = 0; pass < passes; ++pass) {
+    Tree tree;
+    for (int row = 0; row < kMaxTreeRows; ++row) ClearTreeRow(tree, row);
+    TreeWorkspace workspace;
+    GrowTree(stream, /*root_token=*/0, drafter.Draft(Future{}), kMaxTreeDepth,
+             workspace, tree);
+    Acceptance acceptance;
+    WalkTree(
+        tree, [](int /*row*/) { return 0; }, acceptance);
+    tokens += acceptance.commit_len;
+  }
+  return tokens / passes;
 }
 
 }  // namespace kdtree

@@ -43,6 +43,7 @@ class ScriptedDrafter {
 
 struct Projection {
   double tokens_per_second = 0;
+  double step_seconds = 0;
   double rows_per_stream = 0;
   double drafted_share = 0;  // Of the steps.
 };
@@ -59,5 +60,11 @@ struct ProjectionLoad {
 absl::StatusOr<Projection> Project(StepRunner& runner, const StepLimits& limits,
                                    Speculator& speculator,
                                    const ProjectionLoad& load);
+
+// The tokens that a stream gets from a step, on average, if Project runs `load`
+// with `drafter`. This builds and walks the trees on the host, and times
+// nothing. REQUIRES: the speculation is not `auto`.
+double TokensPerPass(ScriptedDrafter drafter, const StepLimits& limits,
+                     const ProjectionLoad& load);
 
 }  // namespace kdtree

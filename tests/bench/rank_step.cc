@@ -9,11 +9,7 @@
 #include "tests/bench/k26.h"
 
 namespace kdtree {
-namespace {
 
-constexpr int kWarmUpSteps = 4;
-
-// A model cut short keeps its taps, spread over the layers that remain.
 RankSpec MakeSpec(int layers, const StepLimits& limits) {
   RankSpec spec = {
       .target = K26Target(), .shard = kRankOfEight, .limits = limits};
@@ -26,7 +22,6 @@ RankSpec MakeSpec(int layers, const StepLimits& limits) {
   return spec;
 }
 
-// Every slot owns all its pages, scattered over the pool, full of random KV.
 absl::StatusOr<std::unique_ptr<Rank>> LoadRank(Backend& backend,
                                                const RankSpec& spec) {
   const StepLimits& limits = spec.limits;
@@ -44,11 +39,11 @@ absl::StatusOr<std::unique_ptr<Rank>> LoadRank(Backend& backend,
   return rank;
 }
 
-// Only tokens in this rank's slice of the vocabulary have an embedding.
 int32_t RandomToken(std::mt19937& random) {
-  return static_cast<int32_t>(random() %
-                              kRankOfEight.Of(K26Target().vocab_size).count);
+  return static_cast<int32_t>(random() % SliceTokens());
 }
+
+namespace {
 
 // The mean over layers, in the last step.
 absl::StatusOr<double> DistinctExperts(Backend& backend, const Rank& rank,
@@ -89,7 +84,22 @@ absl::StatusOr<double> FloorSeconds(const Backend& backend,
          kH200BytesPerSecond;
 }
 
-// The median time between results, with the next step always queued.
+}  // namespace
+
+StepPlan RandomStep(int streams, int context, int budget,
+                    std::mt19937& random) {
+  StepPlan plan;
+  for (int slot = 0; slot < streams; ++slot) {
+    plan.resets.push_back(
+        {slot, {.position = context, .token = RandomToken(random)}});
+    plan.streams.push_back({.slot = slot,
+                            .budget = budget,
+                            .width = budget,
+                            .sampling = {.seed = random()}});
+  }
+  return plan;
+}
+
 absl::StatusOr<double> TimeSteps(Rank& rank, StepPlan plan, int steps) {
   std::vector<double> seconds;
   rank.Launch(plan);
@@ -105,8 +115,6 @@ absl::StatusOr<double> TimeSteps(Rank& rank, StepPlan plan, int steps) {
   }
   return Median(seconds);
 }
-
-}  // namespace
 
 Results RankStep(Backend& backend, const RankStepOptions& options) {
   const int slots = std::ranges::max(options.streams);
@@ -124,15 +132,8 @@ Results RankStep(Backend& backend, const RankStepOptions& options) {
   std::vector<Figures> results;
   std::mt19937 random(1);
   for (const int streams : options.streams) {
-    StepPlan plan;
-    for (int slot = 0; slot < streams; ++slot) {
-      plan.resets.push_back(
-          {slot, {.position = options.context, .token = RandomToken(random)}});
-      plan.streams.push_back({.slot = slot,
-                              .budget = options.budget,
-                              .width = options.budget,
-                              .sampling = {.seed = random()}});
-    }
+    const StepPlan plan =
+        RandomStep(streams, options.context, options.budget, random);
     ASSIGN_OR_RETURN(const double seconds,
                      TimeSteps(*rank, plan, options.steps));
     ASSIGN_OR_RETURN(

@@ -2,12 +2,33 @@
 // ranks are absent: nothing waits for them.
 #pragma once
 
+#include <memory>
+#include <random>
 #include <vector>
 
+#include "engine/step/rank.h"
 #include "kernels/backend.h"
 #include "tests/bench/measure.h"
 
 namespace kdtree {
+
+// A model cut short keeps its taps, spread over the layers that remain.
+RankSpec MakeSpec(int layers, const StepLimits& limits);
+
+// Every slot owns all its pages, scattered over the pool, full of random KV.
+absl::StatusOr<std::unique_ptr<Rank>> LoadRank(Backend& backend,
+                                               const RankSpec& spec);
+
+// One that this rank can embed.
+int32_t RandomToken(std::mt19937& random);
+
+// Starts the first `streams` slots from random roots, at temperature 1.
+StepPlan RandomStep(int streams, int context, int budget, std::mt19937& random);
+
+// The median time between results, with the next step always queued. It leaves
+// out the first kWarmUpSteps.
+inline constexpr int kWarmUpSteps = 4;
+absl::StatusOr<double> TimeSteps(Rank& rank, StepPlan plan, int steps);
 
 struct RankStepOptions {
   std::vector<int> streams = {1, 8, 32, 128};

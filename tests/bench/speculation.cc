@@ -1,6 +1,8 @@
 #include "tests/bench/speculation.h"
 
 #include <algorithm>
+#include <cmath>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -10,6 +12,7 @@
 #include "kernels/noise.h"
 #include "tests/bench/k26.h"
 #include "tests/bench/projection.h"
+#include "tests/bench/rank_step.h"
 
 namespace kdtree {
 namespace {
@@ -17,11 +20,27 @@ namespace {
 using Kind = Speculation::Kind;
 using Quality = ScriptedDrafter::Quality;
 
-constexpr int kMinSteps = 6;
-constexpr int kLearningDrafts = 128;
+constexpr int kMinSteps = 4;
+// A fixed way's steps all take about as long, so few are enough to time it.
+constexpr int kTimedRows = 16;
+constexpr int kMinTimedSteps = 2;
 
-// Only tokens in this rank's slice of the vocabulary have an embedding.
-int SliceTokens() { return kRankOfEight.Of(K26Target().vocab_size).count; }
+// What `auto` is given to learn a drafter, and then each further load.
+constexpr int kLearningDrafts = 512;
+constexpr int kSettlingSteps = 3;
+
+constexpr std::pair<const char*, Speculation> kFixedWays[] = {
+    {"off_tok_s", {}},
+    {"chain_tok_s", {Kind::kChain}},
+    {"tree7_tok_s", {Kind::kTree, 7}},
+    {"tree16_tok_s", {Kind::kTree, 16}}};
+
+int LuckiestToken(uint64_t seed, int position) {
+  std::vector<float> noise(SliceTokens());
+  for (int token = 0; token < std::ssize(noise); ++token)
+    noise[token] = Gumbel(seed, position, token);
+  return static_cast<int>(std::ranges::max_element(noise) - noise.begin());
+}
 
 // Runs the whole of each step, but decides its outcome. At a temperature this
 // high the model's token is the one with the most noise, which is known ahead,
@@ -34,15 +53,8 @@ class ScriptedRank final : public StepRunner {
                Buffer pinned)
       : rank_(rank), pinned_(std::move(pinned)), futures_(slots) {
     for (int slot = 0; slot < slots; ++slot) {
-      for (int d = 0; d < kMaxTreeDepth; ++d) {
-        const auto noise = [&](int token) {
-          return Gumbel(slot, context + d + 1, token);
-        };
-        int& luckiest = futures_[slot][d];
-        for (int token = 1; token < SliceTokens(); ++token) {
-          if (noise(token) > noise(luckiest)) luckiest = token;
-        }
-      }
+      for (int d = 0; d < kMaxTreeDepth; ++d)
+        futures_[slot][d] = LuckiestToken(slot, context + d + 1);
     }
     rank.set_draft_hook([this, &backend](const Rank::Draft& draft) {
       auto* script = reinterpret_cast<Candidates*>(pinned_.get()) +
@@ -78,32 +90,8 @@ class ScriptedRank final : public StepRunner {
   size_t drafts_ = 0;
 };
 
-RankSpec MakeSpec(const SpeculationOptions& options) {
-  const int slots = std::ranges::max(options.streams);
-  RankSpec spec = {
-      .target = K26Target(),
-      .draft = K26Drafter(),
-      .shard = kRankOfEight,
-      .limits = {.slots = slots,
-                 .tree_budget = kAutoBudget,
-                 .tree_rows = TreeRows({Kind::kTree, kAutoBudget}, slots),
-                 .chunk_tokens = kPageTokens,
-                 .pages_per_slot =
-                     CeilDiv(options.context + kBlockSize, kPageTokens)}};
-  for (int& tap : spec.draft->target_layer_ids) {
-    tap = tap * options.layers / spec.target.num_hidden_layers;
-  }
-  spec.target.num_hidden_layers = options.layers;
-  return spec;
-}
-
-// Gives every slot its pages, full of random KV.
-absl::Status FillContexts(Backend& backend, Rank& rank,
-                          const StepLimits& limits) {
-  for (const KvPool& pool : {rank.state().target_kv, rank.state().draft_kv}) {
-    FillNoise(backend, pool.data,
-              pool.Offset(pool.layers, 0) * backend.real_size());
-  }
+// Gives every slot its own pages again, after MeasureCosts.
+absl::Status GrantPages(Rank& rank, const StepLimits& limits) {
   StepPlan plan;
   for (int page = 0; page < limits.slots * limits.pages_per_slot; ++page) {
     plan.grants.push_back({page % limits.slots, page / limits.slots, page});
@@ -112,38 +100,83 @@ absl::Status FillContexts(Backend& backend, Rank& rank,
   return rank.Collect().status();
 }
 
-// Every way meets the same drafts, so that few are enough to compare them.
-absl::Status Compare(ScriptedRank& rank, const StepLimits& limits,
-                     const CostTable& table, Quality quality,
-                     ProjectionLoad load, Figures& figures) {
-  const ScriptedDrafter drafter(quality, load.vocab_size);
-  for (const auto& [name, speculation] :
-       {std::pair("chain_tok_s", Speculation{Kind::kChain}),
-        {"tree7_tok_s", {Kind::kTree, 7}},
-        {"tree16_tok_s", {Kind::kTree, 16}},
-        {"auto_tok_s", {Kind::kAuto}}}) {
-    const bool is_auto = speculation.kind == Kind::kAuto;
-    if (quality == Quality::kWrong && !is_auto) {
-      continue;
+// One scripted drafter, and an `auto` that serves with it at load after load.
+class Trial {
+ public:
+  Trial(ScriptedRank& rank, const StepLimits& limits,
+        const StepLimits& auto_limits, const CostTable& table, Quality quality)
+      : rank_(rank),
+        limits_(limits),
+        drafter_(quality, SliceTokens()),
+        auto_(auto_limits, {.costs = StepCosts(table)}) {}
+
+  // Fails if the device's trees accept other tokens than the host's would.
+  absl::StatusOr<double> FixedStepSeconds(ProjectionLoad load) {
+    load.steps = std::max(kTimedRows / load.streams, kMinTimedSteps);
+    Speculator fixed(limits_, {});
+    ASSIGN_OR_RETURN(const Projection run, Run(fixed, load));
+    const double tokens = run.tokens_per_second * run.step_seconds;
+    if (std::abs(tokens - load.streams * TokensPerPass(load)) > 1e-6)
+      return absl::InternalError("the device did not follow the script");
+    return run.step_seconds;
+  }
+
+  double TokensPerPass(const ProjectionLoad& load) const {
+    return kdtree::TokensPerPass(drafter_, limits_, load);
+  }
+
+  absl::StatusOr<Projection> Auto(ProjectionLoad load) {
+    load.speculation = {Kind::kAuto};
+    ProjectionLoad lesson = load;
+    lesson.steps =
+        kSettlingSteps + std::max(kLearningDrafts - drafts_, 0) / load.streams;
+    drafts_ += (lesson.steps + load.steps) * load.streams;
+    RETURN_IF_ERROR(Run(auto_, lesson).status());
+    return Run(auto_, load);
+  }
+
+ private:
+  // Every run meets the same drafts, so that few are enough to compare them.
+  absl::StatusOr<Projection> Run(Speculator& speculator,
+                                 const ProjectionLoad& load) {
+    rank_.set_drafter(drafter_);
+    return Project(rank_, limits_, speculator, load);
+  }
+
+  ScriptedRank& rank_;
+  StepLimits limits_;
+  ScriptedDrafter drafter_;
+  Speculator auto_;
+  int drafts_ = 0;
+};
+
+// Adds a line for each of `trials`.
+absl::Status Compare(std::span<Trial> trials, ProjectionLoad load,
+                     std::vector<Figures>& results) {
+  std::vector<double> step_seconds;
+  for (const auto& [name, way] : kFixedWays) {
+    load.speculation = way;
+    ASSIGN_OR_RETURN(step_seconds.emplace_back(),
+                     trials.front().FixedStepSeconds(load));
+  }
+  for (Trial& trial : trials) {
+    load.speculation = {Kind::kChain};
+    Figures& figures = results.emplace_back(
+        Figures{{"streams", load.streams},
+                {"chain_tokens_per_pass", trial.TokensPerPass(load)}});
+    double best = 0;
+    for (size_t i = 0; i < step_seconds.size(); ++i) {
+      load.speculation = kFixedWays[i].second;
+      const double rate =
+          load.streams * trial.TokensPerPass(load) / step_seconds[i];
+      figures.emplace_back(kFixedWays[i].first, rate);
+      best = std::max(best, rate);
     }
-    load.speculation = speculation;
-    Speculator speculator(
-        limits,
-        {.costs = is_auto ? std::optional(StepCosts(table)) : std::nullopt});
-    if (is_auto) {
-      ProjectionLoad lesson = load;
-      lesson.steps = CeilDiv(kLearningDrafts, load.streams) + 2;
-      rank.set_drafter(drafter);
-      RETURN_IF_ERROR(Project(rank, limits, speculator, lesson).status());
-    }
-    rank.set_drafter(drafter);
-    ASSIGN_OR_RETURN(const Projection projection,
-                     Project(rank, limits, speculator, load));
-    const bool wrong = quality == Quality::kWrong;
-    figures.emplace_back(wrong ? "auto_if_wrong" : name,
-                         projection.tokens_per_second);
-    if (is_auto && !wrong)
-      figures.emplace_back("auto_rows", projection.rows_per_stream);
+    ASSIGN_OR_RETURN(const Projection chosen, trial.Auto(load));
+    figures.insert(figures.end(),
+                   {{"auto_tok_s", chosen.tokens_per_second},
+                    {"auto_rows", chosen.rows_per_stream},
+                    {"auto_over_best", chosen.tokens_per_second / best}});
   }
   return absl::OkStatus();
 }
@@ -151,43 +184,41 @@ absl::Status Compare(ScriptedRank& rank, const StepLimits& limits,
 }  // namespace
 
 Results SpeculationGains(Backend& backend, const SpeculationOptions& options) {
-  const RankSpec spec = MakeSpec(options);
-  const StepLimits& limits = spec.limits;
-  const int pages = limits.slots * limits.pages_per_slot;
-  ASSIGN_OR_RETURN(const auto rank, Rank::Load(backend, spec, {}, pages));
-  IdleRunner idle = {*rank, limits, pages, SliceTokens()};
-  idle.limits.tree_rows = TreeRows({Kind::kAuto}, limits.slots);
+  const int slots = std::ranges::max(options.streams);
+  const StepLimits limits = {
+      .slots = slots,
+      .tree_budget = kAutoBudget,
+      .tree_rows = TreeRows({Kind::kTree, kAutoBudget}, slots),
+      .chunk_tokens = kPageTokens,
+      .pages_per_slot = CeilDiv(options.context + kBlockSize, kPageTokens)};
+  ASSIGN_OR_RETURN(const auto rank,
+                   LoadRank(backend, MakeSpec(options.layers, limits)));
+  IdleRunner idle = {*rank, limits, slots * limits.pages_per_slot,
+                     SliceTokens()};
+  idle.limits.tree_rows = TreeRows({Kind::kAuto}, slots);
   ASSIGN_OR_RETURN(const CostTable table, MeasureCosts(idle));
-  RETURN_IF_ERROR(FillContexts(backend, *rank, limits));
-  ASSIGN_OR_RETURN(
-      Buffer pinned,
-      backend.AllocatePinned(sizeof(Candidates) * StepRunner::kStepsInFlight *
-                             limits.slots));
-  ScriptedRank scripted(backend, *rank, limits.slots, options.context,
+  RETURN_IF_ERROR(GrantPages(*rank, limits));
+  ASSIGN_OR_RETURN(Buffer pinned,
+                   backend.AllocatePinned(sizeof(Candidates) *
+                                          StepRunner::kStepsInFlight * slots));
+  ScriptedRank scripted(backend, *rank, slots, options.context,
                         std::move(pinned));
+  Trial trials[] = {{scripted, limits, idle.limits, table, Quality::kStrong},
+                    {scripted, limits, idle.limits, table, Quality::kWeak},
+                    {scripted, limits, idle.limits, table, Quality::kWrong}};
 
+  // Large steps come first, as they teach `auto` in the least time.
+  std::vector<int> loads = options.streams;
+  std::ranges::sort(loads, std::greater());
   std::vector<Figures> results;
-  for (const int streams : options.streams) {
-    const ProjectionLoad load = {
-        .streams = streams,
-        .context = options.context,
-        .vocab_size = SliceTokens(),
-        .steps = std::max(options.drafts / streams, kMinSteps)};
-    ProjectionLoad plain = load;
-    plain.steps = kMinSteps;
-    Speculator none(limits, {});
-    ASSIGN_OR_RETURN(const Projection off,
-                     Project(scripted, limits, none, plain));
-    Figures common = {{"streams", streams},
-                      {"drafting_ms", 1e3 * table.draft(streams)},
-                      {"off_tok_s", off.tokens_per_second}};
+  for (const int streams : loads) {
     RETURN_IF_ERROR(
-        Compare(scripted, limits, table, Quality::kWrong, load, common));
-    for (const Quality quality : {Quality::kStrong, Quality::kWeak}) {
-      Figures& figures = results.emplace_back(common);
-      figures.emplace_back("strong", quality == Quality::kStrong);
-      RETURN_IF_ERROR(Compare(scripted, limits, table, quality, load, figures));
-    }
+        Compare(trials,
+                {.streams = streams,
+                 .context = options.context,
+                 .vocab_size = SliceTokens(),
+                 .steps = std::max(options.drafts / streams, kMinSteps)},
+                results));
   }
   return results;
 }

@@ -13,11 +13,12 @@ struct SpeculationOptions {
   std::vector<int> streams = {1, 8, 32, 128};
   int context = 1024;
   int layers = 61;
-  int drafts = 1000;  // For each figure: streams times steps.
+  int drafts = 256;  // For each figure: streams times steps.
 };
 
-// Tokens per second with each way of speculating. The drafter is loaded in all,
-// so "off" also keeps its context, as `auto` does in a pause.
+// Tokens per second with each way of speculating, for the strong, the weak and
+// the wrong drafter at each load. The drafter is loaded in all, so "off" also
+// keeps its context, as `auto` does in a pause.
 Results SpeculationGains(Backend& backend, const SpeculationOptions& options);
 
 struct SamplingOptions {
