@@ -7,7 +7,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "base/file.h"
 #include "base/status.h"
 
@@ -28,8 +27,7 @@ absl::StatusOr<std::vector<std::string>> SplitKeys(absl::string_view text,
                                                    const std::string& source) {
   std::vector<std::string> keys;
   int number = 0;
-  for (const absl::string_view line :
-       absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), '\n')) {
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
     ++number;
     const absl::string_view key = absl::StripAsciiWhitespace(line);
     if (key.size() > kMaxKeyBytes ||
@@ -55,13 +53,7 @@ absl::StatusOr<std::vector<std::string>> ReadApiKeys(
     if (text == nullptr) return std::vector<std::string>();
     return SplitKeys(text, kApiKeyVariable);
   }
-  ASSIGN_OR_RETURN(const std::unique_ptr<File> opened, File::Open(*file));
-  if (opened->size() > kMaxFileBytes) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        *file, ": is over the limit of ", kMaxFileBytes, " bytes of API keys"));
-  }
-  ASSIGN_OR_RETURN(const std::string text,
-                   opened->ReadString(0, opened->size()));
+  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(*file, kMaxFileBytes));
   return SplitKeys(text, *file);
 }
 

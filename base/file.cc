@@ -7,6 +7,7 @@
 #include <cerrno>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "base/status.h"
 
 namespace kdtree {
@@ -52,6 +53,17 @@ absl::StatusOr<std::string> File::ReadString(size_t offset,
   std::string text(bytes, '\0');
   RETURN_IF_ERROR(Read(offset, std::as_writable_bytes(std::span(text))));
   return text;
+}
+
+absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path,
+                                         size_t max_bytes) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<File> file, File::Open(path));
+  if (file->size() > max_bytes) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        path.string(), ": is over the limit of ", max_bytes, " bytes"));
+  }
+  ASSIGN_OR_RETURN(const std::string text, file->ReadString(0, file->size()));
+  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
 }
 
 }  // namespace kdtree

@@ -39,4 +39,8 @@ class File {
   size_t size_ = 0;
 };
 
+// All of a small file, without its byte-order mark.
+absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path,
+                                         size_t max_bytes);
+
 }  // namespace kdtree

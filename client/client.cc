@@ -14,24 +14,30 @@ namespace {
 
 using Stub = v1::Inference::Stub;
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& target) {
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& target,
+                                           const std::optional<Tls>& tls) {
   grpc::ChannelArguments arguments;
   // A long answer with log-probabilities passes the default of 4 MiB.
   arguments.SetMaxReceiveMessageSize(-1);
   // Otherwise $http_proxy would capture even calls to this machine.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(),
-                                   arguments);
+  const auto credentials =
+      tls ? grpc::SslCredentials({.pem_root_certs = tls->authorities,
+                                  .pem_private_key = tls->key,
+                                  .pem_cert_chain = tls->certificates})
+          : grpc::InsecureChannelCredentials();
+  return grpc::CreateCustomChannel(target, credentials, arguments);
 }
 
 }  // namespace
 
 class Client::Connection {
  public:
-  Connection(const std::string& target, std::string api_key)
+  Connection(const std::string& target, std::string api_key,
+             const std::optional<Tls>& tls)
       : target_(target),
         api_key_(std::move(api_key)),
-        channel_(OpenChannel(target)),
+        channel_(OpenChannel(target, tls)),
         stub_(channel_) {}
 
   Stub& stub() { return stub_; }
@@ -73,8 +79,9 @@ class Client::Connection {
   Stub stub_;
 };
 
-Client::Client(const std::string& target, const std::string& api_key)
-    : connection_(std::make_unique<Connection>(target, api_key)) {}
+Client::Client(const std::string& target, const std::string& api_key,
+               const std::optional<Tls>& tls)
+    : connection_(std::make_unique<Connection>(target, api_key, tls)) {}
 
 Client::~Client() = default;
 

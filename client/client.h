@@ -9,16 +9,19 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "base/tls.h"
 #include "kdtree/v1/inference.pb.h"
 
 namespace kdtree {
 
-// Thread-safe. It connects on the first call, in plain text, and never through
-// a proxy. An error has the code and message that the server gave.
+// Thread-safe. It connects on the first call, and never through a proxy. An
+// error has the code and message that the server gave.
 class Client {
  public:
   // `target` is HOST:PORT. Every call carries `api_key`, unless it is empty.
-  explicit Client(const std::string& target, const std::string& api_key = "");
+  // A `tls` with no authorities trusts those of the system.
+  explicit Client(const std::string& target, const std::string& api_key = "",
+                  const std::optional<Tls>& tls = std::nullopt);
   ~Client();
 
   absl::StatusOr<v1::GenerateResponse> Generate(

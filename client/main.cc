@@ -11,6 +11,7 @@
 
 #include "absl/strings/strip.h"
 #include "base/api_key_source.h"
+#include "base/tls.h"
 #include "client/chat.h"
 #include "client/client.h"
 #include "client/commands.h"
@@ -99,6 +100,31 @@ void AddChatFlags(CLI::App& command, ChatFlags& flags) {
   AddAnswerFlags(command, flags.answers);
 }
 
+struct TlsFlags {
+  bool wanted() const {
+    return on || !files.authorities.empty() || !files.certificates.empty();
+  }
+
+  bool on = false;
+  TlsFiles files;
+};
+
+void AddTlsFlags(CLI::App& command, TlsFlags& flags) {
+  command.add_flag("--ssl", flags.on, "Use TLS; the next three imply it");
+  const auto add_file = [&](const char* flag, std::string& path,
+                            const char* help) {
+    return command.add_option(flag, path, help)->check(CLI::ExistingFile);
+  };
+  add_file("--ssl-ca-certs", flags.files.authorities,
+           "Authorities to trust, in PEM. Default: the system's");
+  CLI::Option* certificates =
+      add_file("--ssl-certfile", flags.files.certificates,
+               "A client certificate to show");
+  certificates->needs(
+      add_file("--ssl-keyfile", flags.files.key, "Its private key")
+          ->needs(certificates));
+}
+
 std::string ReadPrompt() {
   if (isatty(STDIN_FILENO)) std::cerr << "Type a prompt, then Ctrl-D.\n";
   const std::string text(std::istreambuf_iterator<char>(std::cin), {});
@@ -149,6 +175,7 @@ int Main(int argc, char** argv) {
   app.require_subcommand(1);
   std::string target = "127.0.0.1:50051";
   std::optional<std::string> key_file;
+  TlsFlags tls_flags;
   const auto add_server_flags = [&](CLI::App& command) {
     command.add_option("--target", target, "The server")
         ->type_name("HOST:PORT")
@@ -158,6 +185,7 @@ int Main(int argc, char** argv) {
                     std::string("Send its first key. Default: that in $") +
                         kApiKeyVariable)
         ->type_name("FILE");
+    AddTlsFlags(command, tls_flags);
   };
   add_server_flags(app);
 
@@ -197,15 +225,17 @@ int Main(int argc, char** argv) {
   }
 
   const auto keys = ReadApiKeys(key_file);
-  if (!keys.ok()) {
-    std::cerr << "kdtree: " << Printable(std::string(keys.status().message()))
-              << "\n";
+  const absl::StatusOr<Tls> read_tls = ReadTls(tls_flags.files);
+  for (const absl::Status& read : {keys.status(), read_tls.status()}) {
+    if (read.ok()) continue;
+    std::cerr << "kdtree: " << Printable(std::string(read.message())) << "\n";
     return kExitBadFlags;
   }
-  const std::string api_key = keys->empty() ? "" : keys->front();
-  bench_options.endpoint.target = target;
-  bench_options.endpoint.api_key = api_key;
-  const Client client(target, api_key);
+  load::EndpointOptions& server = bench_options.endpoint;
+  server.target = target;
+  if (!keys->empty()) server.api_key = keys->front();
+  if (tls_flags.wanted()) server.tls = *read_tls;
+  const Client client(target, server.api_key, server.tls);
   const absl::Status status =
       bench.parsed()  ? load::RunBench(bench_options)
       : chat.parsed() ? RunChat(client, ToRequest(chat_flags))

@@ -1,7 +1,9 @@
 // The engine as a front end sees it: token ids in, deltas out, no transport.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -26,12 +28,24 @@ struct ModelInfo {
   Speculation speculation;
   Sampling default_sampling;  // The checkpoint's; its seed means nothing.
   std::optional<ChatFormat> chat_format;  // Empty if there can be no chat.
+  std::chrono::seconds step_timeout{60};
 };
 
 struct EngineLoad {
   int waiting_requests = 0;
   int running_requests = 0;
   int64_t free_kv_tokens = 0;
+  int64_t steps = 0;  // These two count from the start.
+  int64_t preemptions = 0;
+};
+
+struct StepReport {
+  double seconds = 0;  // On the device.
+  int prompt_tokens = 0;
+  int streams = 0;
+  int drafts = 0;             // Streams with a tree of more than the root.
+  int draft_rows = 0;         // Rows for those trees, without the roots.
+  std::vector<int> accepted;  // How many drafts got to each depth, from 1.
 };
 
 // Owns the model and the scheduler's thread. Every method is thread-safe, and
@@ -60,6 +74,10 @@ class Engine {
   virtual void Cancel(RequestId id, absl::Status why) = 0;
 
   virtual EngineLoad load() const = 0;
+
+  // Has the scheduler's thread call `watcher` after each step. It must not
+  // block. REQUIRES: nothing has been submitted.
+  virtual void WatchSteps(std::function<void(const StepReport&)> watcher) = 0;
 
   // Not OK once a step has failed; from then on every request gets this error.
   virtual absl::Status health() const = 0;

@@ -49,6 +49,12 @@ struct TokenLogprobs {
 
 enum class FinishReason { kStop, kLength, kToolCalls };
 
+// As OpenAI spells it.
+inline const char* FinishReasonName(FinishReason reason) {
+  if (reason == FinishReason::kToolCalls) return "tool_calls";
+  return reason == FinishReason::kStop ? "stop" : "length";
+}
+
 struct Usage {
   int prompt_tokens = 0;
   int completion_tokens = 0;
@@ -88,6 +94,8 @@ struct Delta {
 class Listener {
  public:
   virtual ~Listener() = default;
+  // When the request first leaves the queue, with what is known of its prompt.
+  virtual void OnAdmission(const Usage& /*usage*/) {}
   virtual void OnDelta(Delta delta) = 0;
   virtual void OnError(absl::Status error) = 0;
 };

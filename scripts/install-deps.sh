@@ -15,7 +15,8 @@ declare -A packages=(
   [build]="ccache cmake g++ ninja-build pkg-config
            libabsl-dev $boost_package libcli11-dev libcurl4-openssl-dev libgmock-dev
            libgrpc++-dev libgtest-dev libpcre2-dev libprotobuf-dev libspdlog-dev libssl-dev
-           nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc"
+           libsystemd-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
+           protobuf-compiler-grpc"
   [test]="python3 python3-venv"
   [lint]="clang-format clang-tidy"
 )

@@ -1,6 +1,8 @@
 find_package(Boost 1.81 CONFIG REQUIRED)
 find_package(CLI11 REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(OpenSSL 3 REQUIRED)
+pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-core)
+pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
 
 # Everything but main. It needs only the Engine interface, so tests and
 # benchmarks can serve an engine of their own.
@@ -9,11 +11,15 @@ add_library(kdtree_serving STATIC
   flags.cc
   grpc_server.cc
   http/browser_guard.cc
+  http/connection.cc
   http/listener.cc
+  http/request_parser.cc
   hub_cache.cc
   intake.cc
   lifecycle.cc
   listen.cc
+  log.cc
+  metrics.cc
   openai/fields.cc
   openai/generation.cc
   openai/requests.cc
@@ -21,13 +27,15 @@ add_library(kdtree_serving STATIC
   openai/server.cc
   proto_mapping.cc
   relay.cc
+  request_record.cc
   speculation_name.cc
+  systemd.cc
   validator.cc)
 target_compile_definitions(kdtree_serving PRIVATE KDTREE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kdtree_serving
   PUBLIC kdtree_base kdtree_proto kdtree_threads
-  PRIVATE kdtree_files kdtree_text absl::random_random Boost::headers CLI11::CLI11 OpenSSL::Crypto
-    spdlog::spdlog)
+  PRIVATE kdtree_files kdtree_text kdtree_tls absl::random_random Boost::headers CLI11::CLI11
+    OpenSSL::SSL PkgConfig::PROMETHEUS PkgConfig::SYSTEMD spdlog::spdlog)
 # Optimising CLI11 would only slow the build.
 set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)
 

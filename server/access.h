@@ -2,11 +2,13 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "base/tls.h"
 
 namespace kdtree {
 
@@ -15,6 +17,8 @@ class ApiKeys {
  public:
   ApiKeys() = default;
   explicit ApiKeys(const std::vector<std::string>& keys);
+
+  bool empty() const { return digests_.empty(); }
 
   // UNAUTHENTICATED unless `authorization`, the value of that header, is
   // "Bearer KEY". Its time does not depend on how much of a key is right.
@@ -27,6 +31,14 @@ class ApiKeys {
   static Digest Hash(absl::string_view key);
 
   std::vector<Digest> digests_;
+};
+
+// The same for both protocols.
+struct Access {
+  bool needs_certificate() const { return tls && !tls->authorities.empty(); }
+
+  ApiKeys keys;
+  std::optional<Tls> tls;
 };
 
 // Whether `host` has addresses, and all of them are on loopback.

@@ -6,10 +6,12 @@
 #include <optional>
 #include <sstream>
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/api_key_source.h"
+#include "base/tls.h"
 #include "server/access.h"
 #include "server/hub_cache.h"
 #include "server/speculation_name.h"
@@ -39,6 +41,12 @@ class ConfigFile : public CLI::ConfigTOML {
  private:
   const CLI::App& app_;
 };
+
+template <typename T>
+T ValueOrThrow(absl::StatusOr<T> result) {
+  if (result.ok()) return *std::move(result);
+  throw CLI::ValidationError(std::string(result.status().message()));
+}
 
 template <typename T>
 CLI::Validator AtLeast(T least) {
@@ -259,7 +267,17 @@ void AddServingFlags(CLI::App& app, ServerOptions& options) {
       ->check(AtLeast(0));
 }
 
+void AddLogFlags(CLI::App& app, LogOptions& log) {
+  app.option_defaults()->group("Log");
+  AddChoice(app, "--log-format", log.format,
+            {{"text", LogFormat::kText}, {"json", LogFormat::kJson}},
+            "json writes one object to a line");
+  app.add_flag("!--disable-log-requests", log.requests,
+               "Write no line for each request");
+}
+
 struct AccessFlags {
+  TlsFiles tls;
   std::optional<std::string> key_file;
   bool allow_unauthenticated = false;
 };
@@ -275,6 +293,20 @@ void AddAccessFlags(CLI::App& app, AccessFlags& flags) {
       ->type_name("FILE");
   app.add_flag("--allow-unauthenticated", flags.allow_unauthenticated,
                "Listen beyond loopback even with no API key");
+  const auto add_file = [&](const char* flag, std::string& path,
+                            const char* help) {
+    return app.add_option(flag, path, help)->check(CLI::ExistingFile);
+  };
+  CLI::Option* certificates = add_file(
+      "--ssl-certfile", flags.tls.certificates,
+      "Serve both protocols over TLS, with this certificate chain in PEM");
+  certificates->needs(
+      add_file("--ssl-keyfile", flags.tls.key, "Its private key")
+          ->needs(certificates));
+  add_file(
+      "--ssl-ca-certs", flags.tls.authorities,
+      "Serve only clients with a certificate from one of these authorities")
+      ->needs(certificates);
   // vLLM has this flag. The error for an unknown one would quote the key.
   app.add_option_function<std::string>(
          "--api-key",
@@ -290,19 +322,19 @@ void AddAccessFlags(CLI::App& app, AccessFlags& flags) {
       ->group("");
 }
 
-ApiKeys LoadApiKeys(const AccessFlags& flags, const std::string& host) {
-  const auto keys = ReadApiKeys(flags.key_file);
-  if (!keys.ok()) {
-    throw CLI::ValidationError(std::string(keys.status().message()));
-  }
-  if (keys->empty() && !flags.allow_unauthenticated && !IsLoopback(host)) {
+Access LoadAccess(const AccessFlags& flags, const std::string& host) {
+  Access access = {.keys = ApiKeys(ValueOrThrow(ReadApiKeys(flags.key_file)))};
+  if (!flags.tls.certificates.empty())
+    access.tls = ValueOrThrow(ReadTls(flags.tls));
+  if (access.keys.empty() && !access.needs_certificate() &&
+      !flags.allow_unauthenticated && !IsLoopback(host)) {
     throw CLI::ValidationError(
-        "--host", absl::StrCat("'", host,
-                               "' is not on loopback, so it needs "
-                               "--api-key-file, ",
-                               kApiKeyVariable, " or --allow-unauthenticated"));
+        "--host",
+        absl::StrCat(
+            "'", host, "' is not on loopback, so it needs --api-key-file, ",
+            kApiKeyVariable, ", --ssl-ca-certs or --allow-unauthenticated"));
   }
-  return ApiKeys(*keys);
+  return access;
 }
 
 }  // namespace
@@ -324,6 +356,7 @@ std::variant<ServerOptions, int> ParseFlags(int argc, const char* const* argv) {
   AddServingFlags(app, options);
   AccessFlags access;
   AddAccessFlags(app, access);
+  AddLogFlags(app, options.log);
   try {
     app.parse(argc, argv);
     if (!options.self_check && options.engine.model.empty())
@@ -335,13 +368,13 @@ std::variant<ServerOptions, int> ParseFlags(int argc, const char* const* argv) {
     ResolveModel(app, "--draft-model", options.engine.draft_model);
     CheckRankFlags(app, options);
     if (options.ranks.leads() && !options.self_check) {
-      options.grpc.api_keys = LoadApiKeys(access, options.grpc.host);
+      options.grpc.access = LoadAccess(access, options.grpc.host);
     }
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? kExitStopped : kExitBadFlags;
+    return app.exit(error) == 0 ? kExitStopped : kExitBadSetup;
   }
   options.openai.http.host = options.grpc.host;
-  options.openai.http.api_keys = options.grpc.api_keys;
+  options.openai.http.access = options.grpc.access;
   options.ranks.command_line.assign(argv, argv + argc);
   return options;
 }

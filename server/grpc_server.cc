@@ -2,7 +2,7 @@
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
-#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
@@ -19,6 +19,7 @@
 #include "server/listen.h"
 #include "server/proto_mapping.h"
 #include "server/relay.h"
+#include "server/request_record.h"
 #include "server/validator.h"
 
 namespace kdtree {
@@ -63,18 +64,38 @@ grpc::Status Serialize(const absl::StatusOr<Delta>& delta, Bytes& bytes) {
   return Serialize<v1::GenerateResponse>(ToProto(*delta), bytes);
 }
 
+// Empty if the client did not send it.
+std::string Header(const Context& context, const char* name) {
+  const auto found = context.client_metadata().find(name);
+  if (found == context.client_metadata().end()) return "";
+  return {found->second.data(), found->second.size()};
+}
+
+std::shared_ptr<RequestRecord> StartRecord(Context& context,
+                                           const char* method) {
+  auto record = std::make_shared<RequestRecord>(
+      RequestRecord::Arrival{.protocol = "grpc",
+                             .peer = context.peer(),
+                             .route = method,
+                             .id = Header(context, kRequestIdHeader)});
+  context.AddInitialMetadata(kRequestIdHeader, record->id());
+  return record;
+}
+
 // What Generate and Stream share. gRPC wants Finish exactly once, even after a
 // cancel, and frees the call soon after. So only the relay's final Send
 // finishes a call, and all else that would end it goes through the relay.
 template <typename Reactor>
 class GenerationCall : public Reactor {
  public:
-  GenerationCall(const Context& context, Relay::Mode mode, WorkerPool& senders,
-                 std::atomic<int>& open_calls)
+  GenerationCall(Context& context, const char* method, Relay::Mode mode,
+                 WorkerPool& senders, std::atomic<int>& open_calls)
       : context_(context),
         open_calls_(open_calls),
+        record_(StartRecord(context, method)),
         relay_(std::make_shared<Relay>(
-            mode, senders, std::bind_front(&GenerationCall::Send, this))) {
+            mode, senders, std::bind_front(&GenerationCall::Send, this),
+            record_)) {
     ++open_calls_;
   }
 
@@ -88,6 +109,7 @@ class GenerationCall : public Reactor {
   }
 
   void OnDone() final {
+    record_->End();
     --open_calls_;
     delete this;
   }
@@ -97,14 +119,16 @@ class GenerationCall : public Reactor {
 
   const Context& context_;
   std::atomic<int>& open_calls_;
+  const std::shared_ptr<RequestRecord> record_;
   const std::shared_ptr<Relay> relay_;
 };
 
 class GenerateCall final : public GenerationCall<grpc::ServerUnaryReactor> {
  public:
-  GenerateCall(const Context& context, WorkerPool& senders,
+  GenerateCall(Context& context, WorkerPool& senders,
                std::atomic<int>& open_calls, Bytes& response)
-      : GenerationCall(context, Relay::Mode::kWhole, senders, open_calls),
+      : GenerationCall(context, "Generate", Relay::Mode::kWhole, senders,
+                       open_calls),
         response_(response) {}
 
  private:
@@ -118,9 +142,10 @@ class GenerateCall final : public GenerationCall<grpc::ServerUnaryReactor> {
 class StreamCall final
     : public GenerationCall<grpc::ServerWriteReactor<Bytes>> {
  public:
-  StreamCall(const Context& context, WorkerPool& senders,
+  StreamCall(Context& context, WorkerPool& senders,
              std::atomic<int>& open_calls)
-      : GenerationCall(context, Relay::Mode::kStream, senders, open_calls) {}
+      : GenerationCall(context, "Stream", Relay::Mode::kStream, senders,
+                       open_calls) {}
 
   void OnWriteDone(bool ok) override {
     // Sent may lead to Finish, but gRPC holds OnDone until this has returned.
@@ -183,27 +208,32 @@ class InferenceService final : public RawService {
 
   grpc::ServerUnaryReactor* Tokenize(Context* context, const Bytes* request,
                                      Bytes* response) override {
-    return Answer(context, request, response, &InferenceService::ToTokens);
+    return Answer("Tokenize", context, request, response,
+                  &InferenceService::ToTokens);
   }
 
   grpc::ServerUnaryReactor* Detokenize(Context* context, const Bytes* request,
                                        Bytes* response) override {
-    return Answer(context, request, response, &InferenceService::ToText);
+    return Answer("Detokenize", context, request, response,
+                  &InferenceService::ToText);
   }
 
   grpc::ServerUnaryReactor* GetModelInfo(Context* context, const Bytes* request,
                                          Bytes* response) override {
-    return Answer(context, request, response, &InferenceService::Describe);
+    return Answer("GetModelInfo", context, request, response,
+                  &InferenceService::Describe);
   }
 
  private:
   // Every call comes through here, before its request is parsed or queued.
   absl::Status Admit(const Context& context, const Bytes& request,
                      std::function<void()> task) {
-    const auto& metadata = context.client_metadata();
-    const auto found = metadata.find("authorization");
-    const grpc::string_ref given = found == metadata.end() ? "" : found->second;
-    RETURN_IF_ERROR(api_keys_.Check({given.data(), given.size()}));
+    // With TLS, a browser speaks HTTP/2 and so could reach this port too.
+    if (!Header(context, "origin").empty()) {
+      return absl::PermissionDeniedError(
+          "origin: requests from web pages are refused");
+    }
+    RETURN_IF_ERROR(api_keys_.Check(Header(context, "authorization")));
     return intake_.Admit(request.Length(), std::move(task));
   }
 
@@ -224,16 +254,22 @@ class InferenceService final : public RawService {
   // A unary call that needs no step of the engine.
   template <typename In, typename Out>
   grpc::ServerUnaryReactor* Answer(
-      Context* context, const Bytes* request, Bytes* response,
+      const char* name, Context* context, const Bytes* request, Bytes* response,
       absl::StatusOr<Out> (InferenceService::*method)(const In&) const) {
     grpc::ServerUnaryReactor* call = context->DefaultReactor();
+    const auto finish = [call, record = StartRecord(*context, name)](
+                            const grpc::Status& status) {
+      record->NoteFailure(static_cast<absl::StatusCode>(status.error_code()));
+      record->End();
+      call->Finish(status);
+    };
     const absl::Status admitted = Admit(*context, *request, [=, this] {
-      if (context->IsCancelled()) return call->Finish(grpc::Status::CANCELLED);
+      if (context->IsCancelled()) return finish(grpc::Status::CANCELLED);
       const absl::StatusOr<In> in = Parse<In>(*request);
-      call->Finish(in.ok() ? Serialize((this->*method)(*in), *response)
-                           : ToGrpc(in.status()));
+      finish(in.ok() ? Serialize((this->*method)(*in), *response)
+                     : ToGrpc(in.status()));
     });
-    if (!admitted.ok()) call->Finish(ToGrpc(admitted));
+    if (!admitted.ok()) finish(ToGrpc(admitted));
     return call;
   }
 
@@ -269,6 +305,19 @@ class InferenceService final : public RawService {
   Intake intake_;
 };
 
+void LimitClients(grpc::ServerBuilder& builder) {
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxGrpcBufferBytes));
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS,
+                             kMaxCallsPerConnection);
+  const auto set_time = [&](const char* name, std::chrono::milliseconds time) {
+    builder.AddChannelArgument(name, static_cast<int>(time.count()));
+  };
+  set_time(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kGrpcIdleTimeout);
+  set_time(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kClientTimeout);
+  set_time(GRPC_ARG_KEEPALIVE_TIME_MS, kClientTimeout);
+  set_time(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kClientTimeout);
+}
+
 void SetHealth(grpc::Server& server, bool serving) {
   for (const char* service : {"", v1::Inference::service_full_name()}) {
     server.GetHealthCheckService()->SetServingStatus(service, serving);
@@ -290,11 +339,12 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Listen(
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 
-  auto parts = std::make_unique<Parts>(options.api_keys);
+  auto parts = std::make_unique<Parts>(options.access.keys);
   const std::string wanted = JoinHostPort(options.host, options.port);
   int port = 0;
   grpc::ServerBuilder builder;
-  AddPort(builder, wanted, kMaxRequestBytes, port);
+  AddPort(builder, wanted, kMaxRequestBytes, port, options.access.tls);
+  LimitClients(builder);
   builder.RegisterService(&parts->service);
   parts->server = builder.BuildAndStart();
   if (parts->server == nullptr) {

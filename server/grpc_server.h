@@ -12,7 +12,7 @@ namespace kdtree {
 struct GrpcOptions {
   std::string host = "127.0.0.1";
   int port = 50051;  // 0 picks a free one.
-  ApiKeys api_keys;  // Health and reflection need none.
+  Access access;     // Health and reflection need no key.
 };
 
 // kdtree.v1.Inference, with the standard health and reflection services. It

@@ -9,8 +9,8 @@
 namespace kdtree {
 
 void Intake::Open(Engine& engine, std::string model_name) {
-  engine_ = &engine;
   model_name_ = std::move(model_name);
+  engine_ = &engine;
   phase_ = Phase::kOpen;
 }
 

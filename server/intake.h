@@ -31,6 +31,9 @@ class Intake {
   Engine& engine() const { return *engine_; }
   const std::string& model_name() const { return model_name_; }
 
+  // Null before Open. Once it is not, model_name() may be read too.
+  const Engine* loaded_engine() const { return engine_; }
+
   WorkerPool& senders() { return senders_; }
 
  private:
@@ -39,8 +42,8 @@ class Intake {
   static constexpr int kReaderThreads = 4;
   static constexpr int kSenderThreads = 2;
 
-  std::atomic<Phase> phase_ = Phase::kLoading;  // Publishes the next two.
-  Engine* engine_ = nullptr;
+  std::atomic<Phase> phase_ = Phase::kLoading;
+  std::atomic<Engine*> engine_ = nullptr;  // Publishes the name.
   std::string model_name_;
   WorkerPool senders_{kSenderThreads};
   WorkerPool readers_{kReaderThreads};  // Joined first: they post to senders.

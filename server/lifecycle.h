@@ -13,8 +13,8 @@ namespace kdtree {
 using StartEngine = std::function<absl::StatusOr<std::unique_ptr<Engine>>(
     const EngineOptions&)>;
 
-// Sends the log to standard error.
-void StartLogging();
+// Logs why the server cannot go on, and returns the exit status for that.
+int Fail(const absl::Status& error);
 
 // Serves until SIGTERM or SIGINT, and returns the exit status. It ends the
 // process itself where the engine cannot be waited for: on a signal while

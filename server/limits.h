@@ -9,6 +9,14 @@ namespace kdtree {
 // One gRPC request. A full 262,144-token prompt is about 1 MiB of text.
 inline constexpr size_t kMaxRequestBytes = size_t{8} << 20;
 
+// Calls on one gRPC connection. The client holds further ones back.
+inline constexpr int kMaxCallsPerConnection = 8192;
+// All of gRPC's buffers. It ends calls and connections to stay within this.
+inline constexpr size_t kMaxGrpcBufferBytes = size_t{512} << 20;
+// For a gRPC connection with no call. Clients reconnect by themselves.
+inline constexpr std::chrono::minutes kGrpcIdleTimeout(5);
+
+inline constexpr size_t kMaxRequestIdBytes = 128;
 inline constexpr size_t kMaxStopStrings = 64;
 inline constexpr size_t kMaxStopStringBytes = 1024;
 inline constexpr size_t kMaxStopTokenIds = 256;
@@ -42,8 +50,9 @@ inline constexpr size_t kMaxJsonValues = size_t{2} << 20;  // In one body.
 inline constexpr size_t kMaxChoices = 128;                 // Prompts times `n`.
 inline constexpr size_t kMaxHttpConnections = 4096;
 
-// For the next request's headers, for its body, and for each write. It is above
-// the 60 seconds for which proxies tend to keep an idle connection.
-inline constexpr std::chrono::seconds kHttpClientTimeout(75);
+// Over HTTP: for the next request's headers, for its body, and for each write.
+// Over gRPC: for a handshake, between pings, and for a ping's answer. It is
+// above the 60 seconds for which proxies tend to keep an idle connection.
+inline constexpr std::chrono::seconds kClientTimeout(75);
 
 }  // namespace kdtree

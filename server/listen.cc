@@ -6,6 +6,21 @@
 #include "absl/strings/str_cat.h"
 
 namespace kdtree {
+namespace {
+
+std::shared_ptr<grpc::ServerCredentials> Credentials(
+    const std::optional<Tls>& tls) {
+  if (!tls) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      tls->authorities.empty()
+          ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+          : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = tls->authorities;
+  options.pem_key_cert_pairs = {{tls->key, tls->certificates}};
+  return grpc::SslServerCredentials(options);
+}
+
+}  // namespace
 
 std::string JoinHostPort(const std::string& host, int port) {
   const bool bare_ipv6 =
@@ -15,9 +30,9 @@ std::string JoinHostPort(const std::string& host, int port) {
 }
 
 void AddPort(grpc::ServerBuilder& builder, const std::string& address,
-             int max_message_bytes, int& bound_port) {
-  builder.AddListeningPort(address, grpc::InsecureServerCredentials(),
-                           &bound_port);
+             int max_message_bytes, int& bound_port,
+             const std::optional<Tls>& tls) {
+  builder.AddListeningPort(address, Credentials(tls), &bound_port);
   // By default a second server would share the port, and take half the calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(max_message_bytes);

@@ -5,6 +5,7 @@
 
 #include "engine/options.h"
 #include "server/grpc_server.h"
+#include "server/log.h"
 #include "server/openai/server.h"
 #include "server/ranks/options.h"
 
@@ -15,6 +16,7 @@ struct ServerOptions {
   GrpcOptions grpc;
   OpenAiOptions openai;
   RankOptions ranks;
+  LogOptions log;
   bool self_check = false;
   std::string served_model_name;
   // Within the 30 seconds that Kubernetes allows by default.
@@ -23,7 +25,7 @@ struct ServerOptions {
 
 // The exit statuses of kdtree-server.
 inline constexpr int kExitStopped = 0;
-inline constexpr int kExitFailed = 1;
-inline constexpr int kExitBadFlags = 2;
+inline constexpr int kExitFailed = 1;    // A restart may help.
+inline constexpr int kExitBadSetup = 2;  // The flags or the files must change.
 
 }  // namespace kdtree

@@ -34,8 +34,12 @@ void Append(Delta next, Delta& joined) {
 
 }  // namespace
 
-Relay::Relay(Mode mode, WorkerPool& senders, Send send)
-    : mode_(mode), senders_(senders), send_(std::move(send)) {}
+Relay::Relay(Mode mode, WorkerPool& senders, Send send,
+             std::shared_ptr<RequestRecord> record)
+    : mode_(mode),
+      senders_(senders),
+      send_(std::move(send)),
+      record_(std::move(record)) {}
 
 // The engine is always called with `mutex_` released, as it may call back.
 void Relay::Start(Engine& engine, Request request) {
@@ -66,6 +70,11 @@ bool Relay::ended() const {
   return EndedLocked();
 }
 
+void Relay::OnAdmission(const Usage& usage) {
+  const std::lock_guard lock(mutex_);
+  if (record_) record_->NoteAdmission(usage, progress_);
+}
+
 void Relay::OnDelta(Delta delta) {
   std::unique_lock lock(mutex_);
   if (EndedLocked()) return;
@@ -77,6 +86,7 @@ void Relay::OnDelta(Delta delta) {
                      " tokens behind in reading its stream")));
     return;
   }
+  if (record_) record_->NoteDelta(delta, progress_);
   finished_ = delta.finish.has_value();
   Append(std::move(delta), unsent_);
   PostFlushLocked();
@@ -91,6 +101,7 @@ bool Relay::EndedLocked() const { return finished_ || !error_.ok(); }
 
 bool Relay::FailLocked(const absl::Status& error) {
   if (EndedLocked()) return false;
+  if (record_) record_->NoteFailure(error.code());
   error_ = error;
   unsent_ = {};
   PostFlushLocked();

@@ -8,6 +8,7 @@
 #include "base/worker_pool.h"
 #include "engine/engine.h"
 #include "engine/request.h"
+#include "server/request_record.h"
 
 namespace kdtree {
 
@@ -27,8 +28,10 @@ class Relay final : public Listener,
   // and is never called again.
   using Send = std::function<void(const absl::StatusOr<Delta>&)>;
 
-  // `senders` must last until the final call of `send`.
-  Relay(Mode mode, WorkerPool& senders, Send send);
+  // `senders` must last until the final call of `send`. `record`, unless it
+  // is null, hears how the answer goes.
+  Relay(Mode mode, WorkerPool& senders, Send send,
+        std::shared_ptr<RequestRecord> record = nullptr);
 
   // Submits `request`. `engine` must last until this has returned and `send`
   // has had its final call.
@@ -43,6 +46,7 @@ class Relay final : public Listener,
 
   bool ended() const;
 
+  void OnAdmission(const Usage& usage) override;
   void OnDelta(Delta delta) override;
   void OnError(absl::Status error) override;
 
@@ -57,10 +61,12 @@ class Relay final : public Listener,
   const Mode mode_;
   WorkerPool& senders_;
   const Send send_;
+  const std::shared_ptr<RequestRecord> record_;
 
   mutable std::mutex mutex_;
   Engine* engine_ = nullptr;  // Set, with `id_`, once Submit has returned.
   RequestId id_ = 0;
+  RequestRecord::Progress progress_;
   Delta unsent_;
   bool finished_ = false;  // The engine's last delta has come.
   absl::Status error_;

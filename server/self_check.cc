@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "engine/placement.h"
 #include "engine/self_check.h"
-#include "server/lifecycle.h"
+#include "server/log.h"
 
 namespace kdtree {
 namespace {
@@ -44,7 +44,7 @@ std::string ListMisses(const Findings& findings) {
 }  // namespace
 
 int RunSelfCheck(const EngineOptions& options, Leader& leader) {
-  StartLogging();
+  StartLogging({});
   std::cout << "kdtree-server " KDTREE_VERSION ", built with " KDTREE_COMPILERS
             << std::endl;
   if (options.device == DeviceKind::kAuto && !UsesGpu(options)) {

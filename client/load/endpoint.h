@@ -4,6 +4,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -50,6 +51,7 @@ struct EndpointOptions {
   std::string model;   // For the OpenAI API. Empty: the first that it lists.
   std::string extra_body = "{}";  // For the OpenAI API: a JSON merge patch.
   std::string api_key;
+  std::optional<Tls> tls;
   bool disable_speculation = false;
   std::chrono::seconds timeout{600};  // For a whole request.
 };

@@ -10,7 +10,8 @@ namespace {
 class GrpcEndpoint final : public Endpoint {
  public:
   explicit GrpcEndpoint(const EndpointOptions& options)
-      : options_(options), client_(options.target, options.api_key) {}
+      : options_(options),
+        client_(options.target, options.api_key, options.tls) {}
 
   absl::Status FindModel() {
     ASSIGN_OR_RETURN(info_, client_.GetModelInfo());

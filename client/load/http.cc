@@ -41,6 +41,19 @@ size_t Receive(char* data, size_t /*one*/, size_t size, void* context) {
   return transfer.handled.ok() ? size : 0;
 }
 
+void RequireTls(CURL* curl, const Tls& tls) {
+  const auto set = [curl](CURLoption option, const std::string& pem) {
+    curl_blob blob = {const_cast<char*>(pem.data()), pem.size(),
+                      CURL_BLOB_COPY};
+    if (!pem.empty()) curl_easy_setopt(curl, option, &blob);
+  };
+  set(CURLOPT_CAINFO_BLOB, tls.authorities);
+  set(CURLOPT_SSLCERT_BLOB, tls.certificates);
+  set(CURLOPT_SSLKEY_BLOB, tls.key);
+  if (!tls.authorities.empty()) curl_easy_setopt(curl, CURLOPT_CAPATH, nullptr);
+  curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "https");
+}
+
 }  // namespace
 
 HttpClient::HttpClient(const EndpointOptions& options) : options_(options) {
@@ -75,6 +88,7 @@ absl::Status HttpClient::Call(const std::string& url, const std::string& json,
   char reason[CURL_ERROR_SIZE] = {};
   curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
   curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+  if (options_.tls) RequireTls(curl, *options_.tls);
   curl_easy_setopt(curl, CURLOPT_PROXY, "");
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl, CURLOPT_TIMEOUT, long{options_.timeout.count()});

@@ -44,7 +44,7 @@ absl::Status FillEntries(const EntryLoader& loader, const Manifest& manifest,
     if (keep_pace) RETURN_IF_ERROR(keep_pace());
     if (Clock::now() - reported < kProgressInterval) continue;
     reported = Clock::now();
-    spdlog::info("Loading {}: {}%", label, 100 * entry.end / manifest.bytes());
+    spdlog::info("loading {}: {}%", label, 100 * entry.end / manifest.bytes());
   }
   return loader.filler.Finish();
 }
@@ -98,12 +98,12 @@ size_t StagingBytes(const Manifest& manifest) {
 absl::Status LoadWeights(Backend& backend, const Manifest& manifest,
                          const std::optional<TensorSource>& source,
                          std::string_view label, size_t buffer_bytes) {
-  spdlog::info("Loading {}: {:.3g} GB of {}weights", label,
-               static_cast<double>(manifest.bytes()) / 1e9,
+  spdlog::info("loading {}: {:.2f} GiB of {}weights", label,
+               static_cast<double>(manifest.bytes()) / (1 << 30),
                source ? "" : "random ");
   const Clock::time_point start = Clock::now();
   RETURN_IF_ERROR(Fill(backend, manifest, source, label, buffer_bytes));
-  spdlog::info("Loaded {} in {:.1f} s", label,
+  spdlog::info("loaded {} in {:.1f} s", label,
                std::chrono::duration<double>(Clock::now() - start).count());
   return absl::OkStatus();
 }

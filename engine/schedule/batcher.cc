@@ -99,7 +99,9 @@ void Batcher::Commit(const StepResult& result, double seconds) {
 EngineLoad Batcher::load() const {
   return {.waiting_requests = static_cast<int>(waiting_.size()),
           .running_requests = static_cast<int>(running_.size()),
-          .free_kv_tokens = int64_t{cache_.available()} * kPageTokens};
+          .free_kv_tokens = int64_t{cache_.available()} * kPageTokens,
+          .steps = committed_steps_,
+          .preemptions = preemptions_};
 }
 
 // Stops at the first stream that is short of pages. The younger requests then
@@ -325,6 +327,7 @@ void Batcher::Admit(WaitingMap::iterator entry, KvCache::Hit hit) {
 bool Batcher::PreemptYoungest() {
   auto& [id, youngest] = *running_.rbegin();
   if (InFlight(youngest)) return false;
+  ++preemptions_;
   Release(youngest);
   waiting_.emplace(id, std::move(youngest.sequence));
   running_.erase(std::prev(running_.end()));

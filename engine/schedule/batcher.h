@@ -126,6 +126,7 @@ class Batcher {
 
   std::deque<Step> steps_;  // Uncommitted.
   int64_t committed_steps_ = 0;
+  int64_t preemptions_ = 0;
 };
 
 }  // namespace kdtree

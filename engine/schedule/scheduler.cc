@@ -1,8 +1,24 @@
 #include "engine/schedule/scheduler.h"
 
+#include <algorithm>
+
 #include "base/status.h"
 
 namespace kdtree {
+namespace {
+
+StepReport Outline(const StepPlan& plan) {
+  const auto streams = static_cast<int>(plan.streams.size());
+  StepReport report = {
+      .prompt_tokens = static_cast<int>(plan.chunk_tokens.size()),
+      .streams = streams,
+      .draft_rows = plan.TreeRows() - streams};
+  if (report.draft_rows == 0) return report;
+  for (const Stream& stream : plan.streams) report.drafts += stream.budget > 0;
+  return report;
+}
+
+}  // namespace
 
 Scheduler::Scheduler(Config config, std::unique_ptr<StepRunner> runner)
     : config_(std::move(config)),
@@ -55,6 +71,11 @@ EngineLoad Scheduler::load() const {
   return load;
 }
 
+// The first Submit publishes it to the scheduler's thread.
+void Scheduler::WatchSteps(std::function<void(const StepReport&)> watcher) {
+  watcher_ = std::move(watcher);
+}
+
 absl::Status Scheduler::health() const {
   const std::lock_guard lock(mutex_);
   return health_.ok() ? runner_->health() : health_;
@@ -69,11 +90,13 @@ absl::Status Scheduler::Serve() {
       if (auto plan = batcher_.Plan()) {
         speculator_.Shape(*plan);
         runner_->Launch(*plan);
+        reports_.push_back(Outline(*plan));
       }
     }
     if (step_in_flight) {
       ASSIGN_OR_RETURN(const StepResult result, runner_->Collect());
       speculator_.Observe(result, runner_->drafts(), runner_->step_seconds());
+      Report(result);
       batcher_.Commit(result, runner_->step_seconds());
     }
     RETURN_IF_ERROR(open);
@@ -94,6 +117,19 @@ absl::Status Scheduler::Receive() {
 
   for (auto& [id, why] : cancels) batcher_.Cancel(id, std::move(why));
   return health;
+}
+
+void Scheduler::Report(const StepResult& result) {
+  StepReport report = std::move(reports_.front());
+  reports_.pop_front();
+  if (!watcher_) return;
+  report.seconds = runner_->step_seconds();
+  for (const std::span<const Choice> run : result) {
+    const size_t depth = run.size() - 1;
+    report.accepted.resize(std::max(report.accepted.size(), depth));
+    for (size_t i = 0; i < depth; ++i) ++report.accepted[i];
+  }
+  watcher_(report);
 }
 
 void Scheduler::Close(const absl::Status& why) {

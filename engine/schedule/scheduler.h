@@ -2,6 +2,8 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -42,12 +44,14 @@ class Scheduler final : public Engine {
                    std::shared_ptr<Listener> listener) override;
   void Cancel(RequestId id, absl::Status why) override;
   EngineLoad load() const override;
+  void WatchSteps(std::function<void(const StepReport&)> watcher) override;
   absl::Status health() const override;
 
  private:
   // Runs steps until one fails or the engine shuts down, and says which.
   absl::Status Serve();
   absl::Status Receive();
+  void Report(const StepResult& result);
   void Close(const absl::Status& why);
   void TakeArrivalsLocked();
 
@@ -56,6 +60,8 @@ class Scheduler final : public Engine {
   // Like the runner, these are for `thread_` alone.
   Speculator speculator_;
   Batcher batcher_;
+  std::deque<StepReport> reports_;  // Of the steps in flight, as planned.
+  std::function<void(const StepReport&)> watcher_;
 
   // Guards what follows. It is never held while a listener runs.
   mutable std::mutex mutex_;

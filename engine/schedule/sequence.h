@@ -48,7 +48,9 @@ class Sequence {
   // Says, at each admission, how many tokens the cache had. Usage reports the
   // first: after a preemption, the request finds what it computed itself.
   void NoteCached(int tokens) {
-    if (!std::exchange(admitted_, true)) usage_.cached_tokens = tokens;
+    if (std::exchange(admitted_, true)) return;
+    usage_.cached_tokens = tokens;
+    listener_->OnAdmission(usage_);
   }
 
   // Takes the tokens of one pass in turn, and sends them as one delta. What

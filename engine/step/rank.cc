@@ -178,7 +178,7 @@ absl::Status Rank::WarmUp() {
   ASSIGN_OR_RETURN(plain_graphs_,
                    Graphs::Record(backend_, spec_.limits.slots, plain));
   spdlog::info(
-      "Warmed up {} shapes of step",
+      "warmed up {} shapes of step",
       draft_graphs_.count() + verify_graphs_.count() + plain_graphs_.count());
   return backend_.Finish();
 }

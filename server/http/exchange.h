@@ -9,6 +9,8 @@
 
 namespace kdtree {
 
+class RequestRecord;
+
 struct HttpRequest {
   std::string method;  // HEAD arrives as GET.
   std::string path;    // Without the query.
@@ -24,6 +26,7 @@ class HttpExchange {
   virtual ~HttpExchange() = default;
 
   virtual void Reply(int status, std::string json) = 0;
+  virtual void ReplyText(std::string text) = 0;  // For Prometheus.
 
   // Adds to a stream of server-sent events. `sent`, if not null, is called once
   // the socket has taken them, and never if the connection closes first.
@@ -34,6 +37,9 @@ class HttpExchange {
   // response has ended; at once, if that has happened already.
   virtual void OnCancel(Cancel cancel) = 0;
   virtual absl::Status cancelled() const = 0;  // OK until then.
+
+  // Null for a probe.
+  virtual std::shared_ptr<RequestRecord> record() const = 0;
 };
 
 class HttpHandler {

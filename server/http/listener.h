@@ -12,7 +12,11 @@
 
 namespace kdtree {
 
-inline constexpr char kHealthPath[] = "/health";
+// A probe is a request for one of these, with no body. It needs no key or
+// certificate, and is neither logged nor counted.
+inline constexpr char kReadyPath[] = "/health";
+inline constexpr char kLivePath[] = "/health/live";
+inline constexpr char kMetricsPath[] = "/metrics";
 
 struct HttpOptions {
   std::string host = "127.0.0.1";
@@ -20,9 +24,9 @@ struct HttpOptions {
   // Names that a request's Host may have. With none, a server on loopback takes
   // only local names, and any other server takes all.
   std::vector<std::string> allowed_hosts;
-  ApiKeys api_keys;  // A request for kHealthPath with no body needs none.
+  Access access;
   size_t max_connections = kMaxHttpConnections;
-  std::chrono::milliseconds client_timeout = kHttpClientTimeout;
+  std::chrono::milliseconds client_timeout = kClientTimeout;
 };
 
 // HTTP/1.1 for JSON and server-sent events. One thread serves every connection.

@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "server/openai/responses.h"
 #include "server/relay.h"
+#include "server/request_record.h"
 
 namespace kdtree {
 namespace {
@@ -39,7 +40,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
       relays.push_back(std::make_shared<Relay>(
           stream_ ? Relay::Mode::kStream : Relay::Mode::kWhole,
           intake.senders(),
-          std::bind_front(&Generation::Send, shared_from_this(), index)));
+          std::bind_front(&Generation::Send, shared_from_this(), index),
+          exchange_->record()));
     }
     relays_.assign(relays.begin(), relays.end());
     if (stream_) exchange_->SendEvents("", nullptr);
@@ -129,7 +131,8 @@ absl::Status StartGeneration(Completion asked, Intake& intake,
   const Engine& engine = intake.engine();
   ASSIGN_OR_RETURN(std::vector<Request> requests,
                    ValidateChoices(asked, engine));
-  AnswerWriter writer(asked, requests, intake.model_name(), engine.tokenizer());
+  AnswerWriter writer(asked, requests, exchange->record()->id(),
+                      intake.model_name(), engine.tokenizer());
   std::make_shared<Generation>(std::move(writer), asked.stream,
                                std::move(exchange))
       ->Start(std::move(requests), intake);

@@ -4,7 +4,6 @@
 #include <ctime>
 #include <utility>
 
-#include "absl/random/random.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -25,12 +24,6 @@ std::string Dump(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-std::string RandomId() {
-  thread_local absl::BitGen bits;
-  return absl::StrFormat("%016x%016x", absl::Uniform<uint64_t>(bits),
-                         absl::Uniform<uint64_t>(bits));
-}
-
 int64_t CountCharacters(std::string_view utf8) {
   return std::ranges::count_if(utf8, [](char c) { return (c & 0xC0) != 0x80; });
 }
@@ -40,16 +33,7 @@ float LogprobOf(const ScoredToken& scored) {
 }
 
 Json FinishReasonOf(const Delta& delta) {
-  if (!delta.finish) return nullptr;
-  switch (delta.finish->reason) {
-    case FinishReason::kStop:
-      return "stop";
-    case FinishReason::kLength:
-      return "length";
-    case FinishReason::kToolCalls:
-      return "tool_calls";
-  }
-  return nullptr;
+  return delta.finish ? FinishReasonName(delta.finish->reason) : Json();
 }
 
 Json ToJson(const Usage& usage) {
@@ -103,7 +87,7 @@ Json FieldAtFault(const std::string& message) {
 
 AnswerWriter::AnswerWriter(const Completion& asked,
                            std::span<const Request> requests,
-                           const std::string& model_name,
+                           const std::string& id, const std::string& model_name,
                            const Tokenizer* tokenizer)
     : chat_(asked.kind == Completion::Kind::kChat),
       n_(asked.n),
@@ -115,7 +99,7 @@ AnswerWriter::AnswerWriter(const Completion& asked,
                                       : "chat.completion";
   head_ = absl::StrFormat(
       R"({"id":"%s-%s","object":"%s","created":%d,"model":%s,"choices":[)",
-      chat_ ? "chatcmpl" : "cmpl", RandomId(), object, std::time(nullptr),
+      chat_ ? "chatcmpl" : "cmpl", id, object, std::time(nullptr),
       Dump(model_name));
   for (const Request& request : requests) {
     Choice& choice = choices_.emplace_back();

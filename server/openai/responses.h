@@ -21,7 +21,8 @@ class AnswerWriter {
  public:
   // `requests` has one for each choice. `tokenizer` may be null.
   AnswerWriter(const Completion& asked, std::span<const Request> requests,
-               const std::string& model_name, const Tokenizer* tokenizer);
+               const std::string& id, const std::string& model_name,
+               const Tokenizer* tokenizer);
 
   // A stream is the events of every delta, and then the last events. Those of
   // one delta may be empty.

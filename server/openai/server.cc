@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "server/metrics.h"
 #include "server/openai/generation.h"
 #include "server/openai/responses.h"
 #include "server/validator.h"
@@ -47,10 +48,13 @@ void OpenAiServer::Handle(std::shared_ptr<const HttpRequest> request,
     const char* method;
     std::string_view path;
     absl::Status (OpenAiServer::*answer)(const std::string&, const Exchange&);
+    bool always = false;  // Even while loading or draining.
   };
   using enum Completion::Kind;
   static constexpr Route kRoutes[] = {
-      {"GET", kHealthPath, &OpenAiServer::Health},
+      {"GET", kReadyPath, &OpenAiServer::Ready},
+      {"GET", kLivePath, &OpenAiServer::Live, true},
+      {"GET", kMetricsPath, &OpenAiServer::Scrape, true},
       {"GET", "/v1/models", &OpenAiServer::ListModels},
       {"POST", "/v1/chat/completions", &OpenAiServer::Complete<kChat>},
       {"POST", "/v1/completions", &OpenAiServer::Complete<kText>},
@@ -72,6 +76,7 @@ void OpenAiServer::Handle(std::shared_ptr<const HttpRequest> request,
     if (status.ok()) status = (this->*route->answer)(request->body, exchange);
     ReplyIfError(status, *exchange);
   };
+  if (route->always) return read();
   ReplyIfError(intake_.Admit(request->body.size(), read), *exchange);
 }
 
@@ -80,10 +85,26 @@ std::string OpenAiServer::DescribeRefusal(int status,
   return ErrorJson(status, why);
 }
 
-absl::Status OpenAiServer::Health(const std::string& /*body*/,
-                                  const Exchange& exchange) {
-  RETURN_IF_ERROR(intake_.engine().health());
+absl::Status OpenAiServer::Ready(const std::string& /*body*/,
+                                 const Exchange& exchange) {
+  const absl::Status health = intake_.engine().health();
+  if (!health.ok()) return absl::UnavailableError("the engine has failed");
   exchange->Reply(200, "{}");
+  return absl::OkStatus();
+}
+
+absl::Status OpenAiServer::Live(const std::string& /*body*/,
+                                const Exchange& exchange) {
+  exchange->Reply(200, "{}");
+  return absl::OkStatus();
+}
+
+absl::Status OpenAiServer::Scrape(const std::string& /*body*/,
+                                  const Exchange& exchange) {
+  const Engine* engine = intake_.loaded_engine();
+  const bool ready = engine && intake_.status().ok() && engine->health().ok();
+  exchange->ReplyText(
+      Metrics::Get().Render(ready, engine, engine ? intake_.model_name() : ""));
   return absl::OkStatus();
 }
 

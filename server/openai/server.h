@@ -19,7 +19,7 @@ struct OpenAiOptions {
 };
 
 // OpenAI's HTTP API. Like GrpcServer, it listens before there is an engine, and
-// outside Serve..Drain every request gets 503.
+// outside Serve..Drain all but liveness and metrics get 503.
 class OpenAiServer final : private HttpHandler {
  public:
   static absl::StatusOr<std::unique_ptr<OpenAiServer>> Listen(
@@ -50,7 +50,9 @@ class OpenAiServer final : private HttpHandler {
                               const std::string& why) const override;
 
   // The routes. Each answers on `exchange`, or returns an error to send.
-  absl::Status Health(const std::string& body, const Exchange& exchange);
+  absl::Status Ready(const std::string& body, const Exchange& exchange);
+  absl::Status Live(const std::string& body, const Exchange& exchange);
+  absl::Status Scrape(const std::string& body, const Exchange& exchange);
   absl::Status ListModels(const std::string& body, const Exchange& exchange);
   template <Completion::Kind kKind>
   absl::Status Complete(const std::string& body, const Exchange& exchange);

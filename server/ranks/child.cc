@@ -20,6 +20,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "server/log.h"
 
 namespace kdtree {
 namespace {
@@ -76,7 +77,7 @@ void RelayOutput(FILE* output, int rank) {
   size_t capacity = 0;
   for (ssize_t size = 0; (size = getline(&line, &capacity, output)) > 0;) {
     if (line[size - 1] == '\n') line[size - 1] = '\0';
-    std::fprintf(stderr, "[rank %d] %s\n", rank, line);
+    LogForRank(rank, line);
   }
   std::free(line);
 }

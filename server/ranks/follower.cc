@@ -13,9 +13,11 @@
 #include "engine/start.h"
 #include "server/lifecycle.h"
 #include "server/listen.h"
+#include "server/log.h"
 #include "server/ranks/child.h"
 #include "server/ranks/link.h"
 #include "server/stop_signals.h"
+#include "server/systemd.h"
 
 namespace kdtree {
 namespace {
@@ -56,15 +58,14 @@ absl::Status Work(const ServerOptions& options, Peers& peers) {
     spdlog::info("stopped");
     std::_Exit(kExitStopped);
   }
-  spdlog::error("{}", std::string(why.message()));
-  std::_Exit(kExitFailed);
+  std::_Exit(Fail(why));
 }
 
 }  // namespace
 
 void RunFollower(const ServerOptions& options) {
   const StopSignals signals;
-  StartLogging();
+  StartLogging(options.log);
   const absl::StatusOr<Post> post = FindPost(options.engine, options.ranks);
   if (!post.ok()) Exit(post.status());
   const auto& [shard, link] = *post;
@@ -82,8 +83,12 @@ void RunFollower(const ServerOptions& options) {
   const auto working =
       std::async(std::launch::async, Work, std::cref(options), std::ref(peers));
 
+  // It serves no client, and the leader watches its load and its steps.
+  Systemd systemd;
+  if (is_daemon) Systemd::Ready();
   bool signalled = false;
   while (!signalled && peers.health().ok()) {
+    if (is_daemon) systemd.StillWorking();
     signalled = signals.Poll() && is_daemon;
   }
   const absl::Status why =

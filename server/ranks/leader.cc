@@ -10,8 +10,8 @@
 #include "base/status.h"
 #include "engine/placement.h"
 #include "engine/start.h"
+#include "server/lifecycle.h"
 #include "server/listen.h"
-#include "server/options.h"
 
 namespace kdtree {
 namespace {
@@ -29,8 +29,7 @@ Result Supervise(std::future<Result> work, const EngineOptions& options,
     const absl::Status health =
         peers.CheckProgress(options.startup_timeout + kFarewell);
     if (health.ok() || ends_within(patience)) continue;
-    spdlog::error("{}", std::string(health.message()));
-    std::_Exit(kExitFailed);
+    std::_Exit(Fail(health));
   }
   return work.get();
 }

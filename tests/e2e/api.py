@@ -44,9 +44,17 @@ def join(deltas: Iterable[Any]) -> Any:
 
 
 class Client:
-    def __init__(self, address: str, api_key: str | None = None) -> None:
+    def __init__(
+        self, address: str, api_key: str | None = None, tls: Any = None, headers: Iterable[Any] = ()
+    ) -> None:
         self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
-        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        self._metadata += headers
+        options = [("grpc.enable_http_proxy", 0)]
+        self.channel = (
+            grpc.secure_channel(address, tls, options)
+            if tls
+            else grpc.insecure_channel(address, options)
+        )
         self._methods = {}
         for method in _FILES[-1].service[0].method:
             bind = (

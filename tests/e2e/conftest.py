@@ -7,7 +7,7 @@ import pytest
 from api import request
 from baseline import BACKENDS
 from paths import CONFORMANCE_DATA, DRAFT, PROMPTS, TARGET
-from server_process import Server
+from server_process import SMALL, Server
 
 
 def pytest_configure():
@@ -35,6 +35,13 @@ def serve(backend):
         "kv_cache_tokens": 16384,
     }
     return lambda **flags: Server(**{**defaults, **flags})
+
+
+@pytest.fixture
+def serve_processes(serve, backend):
+    """Starts a server whose ranks are processes."""
+    layout = {"share_gpu": True} if backend.name == "cuda" else {"process_per_rank": True}
+    return lambda ranks, **flags: serve(tensor_parallel_size=ranks, **{**SMALL, **layout, **flags})
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import re
 import time
 from pathlib import Path
 
@@ -24,6 +25,15 @@ def all_end(pids: list[int]) -> bool:
     while any(map(is_running, pids)) and time.monotonic() < deadline:
         time.sleep(0.02)
     return not any(map(is_running, pids))
+
+
+def memory(pid: int, kind: str) -> int:
+    """In bytes. `kind` is a line of the process's status, such as RssAnon."""
+    return 1024 * int(re.search(rf"{kind}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+def descriptors(pid: int) -> int:
+    return len(list(Path(f"/proc/{pid}/fd").iterdir()))
 
 
 def listening_addresses(pid: int) -> list[Address]:

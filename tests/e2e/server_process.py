@@ -11,6 +11,9 @@ from paths import BIN
 
 _PATIENCE_SECONDS = 120
 
+# Flags with which many ranks fit one device.
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 128, "kv_cache_tokens": 4096}
+
 
 class Server:
     """Starts at once and loads in the background. Each keyword is a flag."""
@@ -48,7 +51,7 @@ class Server:
     @cached_property
     def http_address(self) -> str:
         """HOST:PORT of the OpenAI API, once the server is ready."""
-        return self.wait_for_log(r"(?s)http://(\S+); .*ready on ")[1]
+        return self.wait_for_log(r"(?s)https?://(\S+); .*ready on ")[1]
 
     @cached_property
     def client(self) -> Client:

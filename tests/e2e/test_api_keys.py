@@ -9,6 +9,7 @@ from pathlib import Path
 import grpc
 import openai
 import pytest
+import web
 from api import Client, request
 from paths import BIN
 
@@ -92,18 +93,18 @@ def test_the_refusal_does_not_wait_for_the_body(locked, method, path):
     assert ask(locked, method, path, {"Content-Length": str(30 << 20)})[0].status == 401
 
 
-def test_health_needs_no_key(locked):
-    assert ask(locked, "GET", "/health", {})[0].status == 200
+def test_probes_need_no_key(locked):
+    for path in ("/health", "/health/live", "/metrics"):
+        assert web.ask(locked.http_address, path).status == 200
     check = locked.client.channel.unary_unary("/grpc.health.v1.Health/Check")
     assert check(b"", timeout=60) == b"\x08\x01"  # SERVING.
 
 
 def test_a_key_from_the_environment_stays_out_of_logs_and_command_lines(
-    serve, backend, monkeypatch
+    serve_processes, monkeypatch
 ):
     monkeypatch.setenv(VARIABLE, KEYS[0])
-    layout = {"share_gpu": True} if backend.name == "cuda" else {"process_per_rank": True}
-    with serve(tensor_parallel_size=2, **layout) as server:
+    with serve_processes(2) as server:
         assert Client(server.address, KEYS[0]).generate(request("import os", max_tokens=2)).text
         assert_refused(Client(server.address, KEYS[1]).info)
         response, _ = ask(server, "GET", "/v1/models", {"Authorization": f"Bearer {KEYS[1]}"})

@@ -63,5 +63,5 @@ def test_a_shard_whose_blob_is_missing_is_named(cache, serve):
     shard = max(add_to_cache(cache, "example/tiny-kimi", TARGET).glob("*.safetensors"))
     shard.resolve().unlink()
     with serve(model="example/tiny-kimi", device="cpu") as server:
-        assert server.wait_for_exit() == 1
+        assert server.wait_for_exit() == 2
         assert shard.name in server.log.splitlines()[-1]

@@ -49,8 +49,8 @@ def port_of(leader):
     return int(leader.wait_for_log(r"leading \d+ ranks from 127.0.0.1:(\d+)")[1])
 
 
-def failure(server):
-    assert server.wait_for_exit() == 1
+def failure(server, status=1):
+    assert server.wait_for_exit() == status
     return server.log
 
 
@@ -104,7 +104,7 @@ def test_a_wrong_secret_is_turned_away_and_the_leader_keeps_waiting(machine):
 
 
 def test_a_short_secret_is_refused(machine):
-    assert "the secret has 5 bytes" in failure(machine(secret=b"short\n"))
+    assert "the secret has 5 bytes" in failure(machine(secret=b"short\n"), status=2)
 
 
 def test_a_machine_that_never_comes_is_named(machine):

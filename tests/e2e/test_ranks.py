@@ -1,5 +1,6 @@
 """Several ranks on one machine answer as one does, and fail as one."""
 
+import contextlib
 import json
 import os
 import re
@@ -11,15 +12,8 @@ import pytest
 from api import join, request
 from paths import DRAFT, TARGET
 from processes import all_end, is_running, listening_addresses
-
-SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 128, "kv_cache_tokens": 4096}
-
-
-@pytest.fixture
-def serve_processes(serve, backend):
-    """Starts a server whose ranks are processes."""
-    layout = {"share_gpu": True} if backend.name == "cuda" else {"process_per_rank": True}
-    return lambda ranks, **flags: serve(tensor_parallel_size=ranks, **{**SMALL, **layout, **flags})
+from server_process import SMALL
+from web import ask
 
 
 @pytest.fixture
@@ -152,7 +146,7 @@ def test_sixteen_ranks_agree_on_random_weights(serve, tmp_path, cpu_only):
 
 def test_a_size_that_cannot_work_is_refused(serve):
     with serve(device="cpu", tensor_parallel_size=16) as server:
-        assert server.wait_for_exit() == 1
+        assert server.wait_for_exit() == 2
         assert server.log.endswith("sizes that work: 1, 2, 4, 8\n")
 
 
@@ -202,6 +196,16 @@ def test_5_2_idleness_is_not_a_stuck_step(serve_processes):
         assert len(server.client.generate(request("x", max_tokens=1)).token_ids) == 1
 
 
+def test_5_2_a_long_prefill_is_not_a_stuck_step(serve):
+    with serve(
+        max_model_len=4096, max_num_seqs=1, max_num_batched_tokens=8, step_timeout=2
+    ) as server:
+        calls = [server.client.start(request([n] * 4000, max_tokens=1)) for n in range(200)]
+        time.sleep(4.5)  # Past twice the timeout.
+        assert not calls[-1].done()
+        assert ask(server.http_address, "/health").status == 200
+
+
 def test_4_8_followers_outlast_a_signal_to_every_process(serve_processes):
     with serve_processes(2) as server:
         pids = followers(server, 2)
@@ -223,11 +227,20 @@ def test_a_killed_leader_leaves_no_follower_even_a_stuck_one(serve_processes):
         assert all_end(pids)
 
 
-@pytest.mark.parametrize("stage", ["started rank", "memory plan"])
-def test_5_8_a_signal_during_start_up_leaves_no_follower(stage, serve_processes):
-    with serve_processes(2) as server:
+@pytest.mark.parametrize("stage", ["started rank", "loading the model on rank 0", "warmed up"])
+def test_5_8_a_signal_during_start_up_leaves_no_follower_and_no_port(stage, serve_processes):
+    """After the last stage, trying out the drafter takes many steps, and so needs the follower."""
+    with serve_processes(2, draft_model=DRAFT) as server:
         pids = followers(server, 2)
+        ports = server.wait_for_log(r"listening on \S+:(\d+) .*:(\d+);").groups()
         server.wait_for_log(stage)
+        os.kill(pids[0], signal.SIGSTOP)
         server.process.terminate()
         assert server.wait_for_exit() == 0
+        assert "ready on" not in server.log
+        with contextlib.suppress(ProcessLookupError):  # It may not have seen its parent yet.
+            os.kill(pids[0], signal.SIGCONT)
         assert all_end(pids)
+    if stage == "warmed up":
+        with serve_processes(2, grpc_port=ports[0], http_port=ports[1]) as again:
+            assert again.client.generate(request("x", max_tokens=1)).token_ids

@@ -34,6 +34,21 @@ def test_4_8_an_open_call_finishes(serve, prompts, baselines, backend):
         assert server.wait_for_exit() == 0
 
 
+def test_4_8_a_stream_a_prefill_and_a_queued_call_all_finish(serve):
+    with serve(max_num_seqs=2, max_num_batched_tokens=2, shutdown_timeout=3600) as server:
+        stream = server.client.stream(request("x", max_tokens=300, ignore_eos=True))
+        first = next(stream)
+        calls = [
+            server.client.start(request([n] * size, max_tokens=1))
+            for n, size in enumerate([400, 2])
+        ]
+        server.client.info()  # Follows the others down the connection, so they have arrived.
+        server.process.terminate()
+        assert len(join([first, *stream]).token_ids) == 300
+        assert [len(call.result().token_ids) for call in calls] == [1, 1]
+        assert server.wait_for_exit() == 0
+
+
 def test_4_8_new_calls_are_refused_and_a_second_signal_ends_the_wait(serve):
     with serve(max_num_seqs=1, max_model_len=4096, shutdown_timeout=3600) as server:
         calls = open_endless_calls(server.client)

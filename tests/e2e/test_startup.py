@@ -1,6 +1,7 @@
 """A server never serves from a bad load."""
 
 import json
+import re
 import shutil
 import struct
 
@@ -23,9 +24,9 @@ def draft(tmp_path):
 def failure(serve):
     """The error that a start ends with. Files are checked alike for every back end."""
 
-    def start(**flags):
+    def start(status=2, **flags):
         with serve(device="cpu", **flags) as server:
-            assert server.wait_for_exit() == 1
+            assert server.wait_for_exit() == status
             assert "ready on" not in server.log
             return server.log.splitlines()[-1]
 
@@ -130,7 +131,7 @@ def test_5_7_a_port_in_use_is_found_before_loading(servers, target, failure):
     last_shard(target).unlink()
     first = servers["off"]
     for flag, address in {"grpc_port": first.address, "http_port": first.http_address}.items():
-        error = failure(model=target, **{flag: address.rpartition(":")[2]})
+        error = failure(status=1, model=target, **{flag: address.rpartition(":")[2]})
         assert f"cannot listen on {address}" in error
         assert flag.replace("_", "-") in error
 
@@ -149,3 +150,19 @@ def test_dummy_weights_need_only_the_configs(serve, tmp_path):
         answer = server.client.generate(asked)
     assert len(answer.logprobs) == 8
     assert all(-100 < entry.logprob <= 0 for entry in answer.logprobs)
+
+
+def test_5_6_weights_that_fit_but_not_the_largest_step(serve, tmp_path):
+    """The logits of 4,096 rows would take 128 GiB, and the weights take 4."""
+    shutil.copy(TARGET / "config.json", tmp_path)
+    edit_json(
+        tmp_path / "config.json",
+        lambda config: config["text_config"].update(vocab_size=1 << 23, hidden_size=128),
+    )
+    flags = {"load_format": "dummy", "skip_tokenizer_init": True, "max_num_seqs": 4096}
+    with serve(model=tmp_path, **flags) as server:
+        assert server.wait_for_exit() == 1
+    assert re.search(
+        r"\d+ bytes are needed and \d+ available .* lower .*--max-num-seqs", server.log
+    )
+    assert "random weights" not in server.log

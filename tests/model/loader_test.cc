@@ -36,7 +36,7 @@ class BadCheckpointTest : public testing::Test {
     sinks.push_back(std::make_shared<spdlog::sinks::ostream_sink_mt>(log));
     absl::Status status = LoadOrStop();
     sinks.pop_back();
-    EXPECT_EQ(log.str().find("Loading") != std::string::npos, status.ok());
+    EXPECT_EQ(log.str().find("loading") != std::string::npos, status.ok());
     return status;
   }
 

@@ -35,7 +35,8 @@ FakeEngine::FakeEngine(bool has_tokenizer)
             .default_sampling = {.temperature = 0.5f,
                                  .top_p = 0.75f,
                                  .top_k = 40},
-            .chat_format = ChatFormat::kK26} {}
+            .chat_format = ChatFormat::kK26,
+            .step_timeout = std::chrono::seconds(1)} {}
 
 const Tokenizer* FakeEngine::tokenizer() const {
   const auto lock = LockWhen([this] { return !tokenizer_held_; });

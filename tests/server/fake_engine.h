@@ -29,6 +29,7 @@ class FakeEngine final : public Engine {
                    std::shared_ptr<Listener> listener) override;
   void Cancel(RequestId id, absl::Status why) override;
   EngineLoad load() const override;
+  void WatchSteps(std::function<void(const StepReport&)>) override {}
   absl::Status health() const override;
 
   // Runs inside each Submit. Set it before the first.

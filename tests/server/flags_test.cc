@@ -26,7 +26,7 @@ std::string Complaint(const Arguments& arguments) {
   const auto parsed = Parse(arguments);
   std::string printed = testing::internal::GetCapturedStderr();
   const int* status = std::get_if<int>(&parsed);
-  EXPECT_TRUE(status != nullptr && *status == kExitBadFlags) << printed;
+  EXPECT_TRUE(status != nullptr && *status == kExitBadSetup) << printed;
   return printed;
 }
 
@@ -132,8 +132,8 @@ TEST_F(FlagsTest, AllowingUnauthenticatedListeningLeavesKeysInForce) {
   const auto options =
       std::get<ServerOptions>(Parse({"--model=.", "--allow-unauthenticated",
                                      "--api-key-file", Config("a-key")}));
-  EXPECT_FALSE(options.grpc.api_keys.Check("").ok());
-  EXPECT_FALSE(options.openai.http.api_keys.Check("").ok());
+  EXPECT_FALSE(options.grpc.access.keys.Check("").ok());
+  EXPECT_FALSE(options.openai.http.access.keys.Check("").ok());
 }
 
 TEST_F(FlagsTest, NamesTheFlagAtFault) {

@@ -1,6 +1,7 @@
 #include <filesystem>
 #include <future>
 #include <list>
+#include <optional>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
@@ -108,6 +109,8 @@ TEST_F(HttpListenerTest, RefusesMalformedAndOversizedRequests) {
   EXPECT_EQ(status_of(PostHead("Transfer-Encoding: chunked") + "ffffffff\r\n"),
             413);
   EXPECT_EQ(status_of(HttpGet("/" + std::string(kMaxHttpHeadBytes, 'x'))), 431);
+  EXPECT_EQ(status_of(PostHead("Transfer-Encoding: chunked") + "1;" + largest),
+            431);
   EXPECT_EQ(status_of(PostHead("Content-Encoding: gzip")), 415);
   EXPECT_EQ(status_of(PostHead("Content-Length: -1")), 400);
   EXPECT_EQ(status_of("\x16\x03\x01 hello\r\n\r\n"), 400);
@@ -138,8 +141,30 @@ TEST_F(HttpListenerTest, LimitsConnections) {
   Listen({.max_connections = 1});
   HttpClient first(address_);
   EXPECT_EQ(first.Ask(HttpGet("/")).status, 200);
-  EXPECT_EQ(HttpClient(address_).Ask(HttpGet("/")).status, 429);
+  HttpClient second(address_);
+  EXPECT_EQ(second.Ask(HttpGet("/")).status, 429);
+  EXPECT_EQ(HttpClient(address_).Ask(HttpGet("/")).status, 0);
   EXPECT_EQ(first.Ask(HttpGet("/")).status, 200);
+}
+
+TEST_F(HttpListenerTest, AnswersAProbePastTheLimitOnConnections) {
+  Listen({.max_connections = 1});
+  HttpClient first(address_);
+  const HttpResponse probe = HttpClient(address_).Ask(HttpGet(kLivePath));
+  EXPECT_EQ(probe.status, 200);
+  EXPECT_THAT(probe.head, HasSubstr("Connection: close"));
+}
+
+TEST_F(HttpListenerTest, Scenario4_1_SeesAHangUpBehindAnotherRequest) {
+  Listen();
+  std::optional<HttpClient> client(address_);
+  client->Send(HttpGet("/hold"));
+  std::promise<absl::Status> cancelled;
+  held_.get_future().get()->OnCancel(
+      [&](const absl::Status& why) { cancelled.set_value(why); });
+  client->Send(HttpGet("/next"));
+  client.reset();
+  EXPECT_THAT(cancelled.get_future().get(), FailsWith("closed"));
 }
 
 TEST_F(HttpListenerTest, HoldsAThousandStreamsWithoutAThreadEach) {

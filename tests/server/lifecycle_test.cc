@@ -41,8 +41,12 @@ TEST_F(LifecycleDeathTest, AFailedLoadExitsNonZeroWithItsCause) {
   const auto fail = [](const EngineOptions&) -> Started {
     return absl::NotFoundError("no shard {3}");
   };
-  EXPECT_EXIT(Serve(fail), ExitedWithCode(kExitFailed),
+  EXPECT_EXIT(Serve(fail), ExitedWithCode(kExitBadSetup),
               R"(listening on .*no shard \{3\})");
+  const auto lack_memory = [](const EngineOptions&) -> Started {
+    return absl::ResourceExhaustedError("out of memory");
+  };
+  EXPECT_EXIT(Serve(lack_memory), ExitedWithCode(kExitFailed), "out of memory");
 }
 
 TEST_F(LifecycleDeathTest, Scenario5_1_AFailedEngineExitsNonZeroWithItsCause) {
@@ -53,6 +57,16 @@ TEST_F(LifecycleDeathTest, Scenario5_1_AFailedEngineExitsNonZeroWithItsCause) {
   };
   EXPECT_EXIT(Serve(break_down), ExitedWithCode(kExitFailed),
               "the engine failed: the device fell over");
+}
+
+TEST_F(LifecycleDeathTest, Scenario5_2_AStuckSchedulerExitsNonZero) {
+  const auto never_step = [](const EngineOptions&) -> Started {
+    auto engine = std::make_unique<FakeEngine>();
+    engine->SetWaitingRequests(1);
+    return engine;
+  };
+  EXPECT_EXIT(Serve(never_step), ExitedWithCode(kExitFailed),
+              "the scheduler has finished no step in 2 s");
 }
 
 }  // namespace
