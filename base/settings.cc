@@ -79,6 +79,20 @@ Settings Settings::Object(std::string_view key) const {
   return {file_, At(key), prefix_ + std::string(key) + '.'};
 }
 
+std::vector<Settings> Settings::Objects(std::string_view key) const {
+  std::vector<Settings> objects;
+  for (const Json& element : Elements(At(key))) {
+    if (!element.is_object()) {
+      Refuse(key, "each value must be an object");
+      return {};
+    }
+    objects.push_back(
+        {file_, element,
+         absl::StrCat(prefix_, std::string(key), "[", objects.size(), "].")});
+  }
+  return objects;
+}
+
 bool Settings::Bool(std::string_view key) const {
   if (At(key).is_boolean()) return At(key).get<bool>();
   Refuse(key, "must be true or false");

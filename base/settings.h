@@ -36,7 +36,11 @@ class Settings {
   bool IsObject(std::string_view key) const;
   std::vector<std::string> Keys() const;
 
+  // Null if the key is missing.
+  const nlohmann::json& At(std::string_view key) const;
+
   Settings Object(std::string_view key) const;
+  std::vector<Settings> Objects(std::string_view key) const;
   bool Bool(std::string_view key) const;
   std::string String(std::string_view key) const;
   double Number(std::string_view key, double min, double max) const;
@@ -60,9 +64,6 @@ class Settings {
 
   Settings(std::shared_ptr<File> file, const nlohmann::json& object,
            std::string prefix);
-
-  // Null if the key is missing.
-  const nlohmann::json& At(std::string_view key) const;
 
   std::shared_ptr<File> file_;
   const nlohmann::json* object_;

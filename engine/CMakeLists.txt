@@ -4,7 +4,7 @@ add_subdirectory(model)
 add_subdirectory(step)
 add_subdirectory(schedule)
 
-add_library(kdtree_engine STATIC agreement.cc draft_variants.cc memory_plan.cc placement.cc
+add_library(kdtree_engine STATIC agreement.cc draft_variants.cc dry_run.cc memory_plan.cc placement.cc
             self_check.cc start.cc)
 target_link_libraries(kdtree_engine
   PUBLIC kdtree_check kdtree_step kdtree_text

@@ -17,25 +17,8 @@
 namespace kdtree {
 namespace {
 
-struct Configs {
-  std::optional<TargetConfig> target;  // A self-check may have none.
-  std::optional<DraftConfig> draft;    // Only if it will be loaded.
-};
-
-absl::StatusOr<Configs> LoadConfigs(const EngineOptions& options) {
-  Configs configs;
-  if (options.model.empty()) return configs;
-  ASSIGN_OR_RETURN(configs.target, LoadTargetConfig(options.model));
-  const bool off = options.speculation &&
-                   options.speculation->kind == Speculation::Kind::kOff;
-  if (options.draft_model.empty() || off) return configs;
-  ASSIGN_OR_RETURN(configs.draft,
-                   LoadDraftConfig(options.draft_model, *configs.target));
-  return configs;
-}
-
 absl::Status CheckRanks(int ranks, const EngineOptions& options,
-                        const Configs& configs, int gpus) {
+                        const ModelConfigs& configs, int gpus) {
   if (ranks < 1 || ranks > kMaxRanks || (ranks & (ranks - 1)) != 0) {
     return absl::InvalidArgumentError(
         absl::StrCat("it must be a power of two, up to ", kMaxRanks));
@@ -58,6 +41,18 @@ absl::Status CheckRanks(int ranks, const EngineOptions& options,
 
 }  // namespace
 
+absl::StatusOr<ModelConfigs> LoadConfigs(const EngineOptions& options) {
+  ModelConfigs configs;
+  if (options.model.empty()) return configs;
+  ASSIGN_OR_RETURN(configs.target, LoadTargetConfig(options.model));
+  const bool off = options.speculation &&
+                   options.speculation->kind == Speculation::Kind::kOff;
+  if (options.draft_model.empty() || off) return configs;
+  ASSIGN_OR_RETURN(configs.draft,
+                   LoadDraftConfig(options.draft_model, *configs.target));
+  return configs;
+}
+
 bool UsesGpu(const EngineOptions& options) {
   return options.device == DeviceKind::kAuto
              ? HasNvidiaDriver()
@@ -68,7 +63,7 @@ absl::StatusOr<int> ChooseRanks(const EngineOptions& options, int gpus) {
   if (gpus == 0 && options.share_gpu) {
     return absl::InvalidArgumentError("--share-gpu needs --device cuda");
   }
-  ASSIGN_OR_RETURN(const Configs configs, LoadConfigs(options));
+  ASSIGN_OR_RETURN(const ModelConfigs configs, LoadConfigs(options));
   std::vector<int> sizes;
   for (int ranks = 1; ranks <= kMaxRanks; ++ranks) {
     if (CheckRanks(ranks, options, configs, gpus).ok()) sizes.push_back(ranks);

@@ -3,13 +3,22 @@
 
 #include <chrono>
 #include <memory>
+#include <optional>
 
 #include "absl/status/statusor.h"
+#include "engine/checkpoint/config.h"
 #include "engine/options.h"
 #include "engine/step/peers.h"
 #include "kernels/backend.h"
 
 namespace kdtree {
+
+struct ModelConfigs {
+  std::optional<TargetConfig> target;  // A self-check may have none.
+  std::optional<DraftConfig> draft;    // Only if it will be loaded.
+};
+
+absl::StatusOr<ModelConfigs> LoadConfigs(const EngineOptions& options);
 
 // kAuto is CUDA wherever there is an NVIDIA driver, and then fails rather than
 // fall back to the CPU.

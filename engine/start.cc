@@ -130,11 +130,25 @@ absl::StatusOr<ModelFiles> OpenModel(const EngineOptions& options) {
   }
   if (options.load_format == LoadFormat::kDummy) return files;
   ASSIGN_OR_RETURN(files.target_weights, Checkpoint::Open(options.model));
+  files.target.quantization.Survey(*files.target_weights,
+                                   files.target.tensor_prefix);
   if (files.draft) {
     ASSIGN_OR_RETURN(files.draft_weights,
                      Checkpoint::Open(options.draft_model));
   }
   return files;
+}
+
+absl::Status CheckGpuHasKernels(const TargetConfig& target) {
+  const Format format = target.quantization.format();
+  const std::string missing = format != Format::kInt4
+                                  ? absl::StrCat(FormatName(format), " weights")
+                              : target.n_group > 1      ? "n_group above 1"
+                              : target.q_lora_rank == 0 ? "a null q_lora_rank"
+                                                        : "";
+  if (missing.empty()) return absl::OkStatus();
+  return absl::UnimplementedError(
+      absl::StrCat("only --device cpu supports ", missing));
 }
 
 // Configs and the tokenizer disagree on what ends a turn, so all of them count.
@@ -174,6 +188,8 @@ absl::StatusOr<LoadedRank> LoadRank(Backend& backend,
   const auto barrier = [&] { return AwaitAllRanks(options, peers); };
   ASSIGN_OR_RETURN(const Speculation speculation, ChooseSpeculation(options));
   ASSIGN_OR_RETURN(ModelFiles files, OpenModel(options));
+  if (backend.name() != "cpu")
+    RETURN_IF_ERROR(CheckGpuHasKernels(files.target));
   ASSIGN_OR_RETURN(RankSpec spec,
                    ChooseSpec(options, files.target, files.draft, shard));
   ASSIGN_OR_RETURN(

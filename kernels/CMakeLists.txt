@@ -2,5 +2,7 @@ add_subdirectory(check)
 add_library(kdtree_rendezvous STATIC rendezvous.cc)
 target_link_libraries(kdtree_rendezvous PUBLIC kdtree_base Threads::Threads)
 
+add_library(kdtree_decode STATIC decode.cc)
+
 add_subdirectory(cpu)
 add_subdirectory(cuda)

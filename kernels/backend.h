@@ -32,7 +32,7 @@ class Backend : public Ops {
   virtual MemoryInfo memory() const = 0;
 
   virtual size_t real_size() const = 0;  // Bytes in a Real.
-  virtual size_t ExpertBytes(int hidden, int width) const = 0;
+  virtual size_t ExpertBytes(const ExpertBank& bank) const = 0;  // Of each.
   virtual size_t ScratchBytes(const OpLimits& limits) const = 0;
 
   // Allocates ScratchBytes(limits). Call it once, before any op but PackExperts

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+
 namespace kdtree {
 
 // The largest shapes that one rank's ops will be given, from which a back end
@@ -12,13 +14,15 @@ struct OpLimits {
   int hidden = 0;
   int linear_outputs = 0;  // Rows of any matrix but the LM head.
   int heads = 0;
-  int query_rank = 0;
-  int mlp_width = 0;  // Dense, shared or the drafter's.
+  int query_rank = 0;  // MlaWeights::query_rank().
+  int mlp_width = 0;   // Dense, shared or the drafter's.
   int experts = 0;
   int expert_width = 0;
   int top_k = 0;
   int vocabulary = 0;
   int draft_heads = 0;  // 0 without a drafter.
+  size_t quantized_weights =
+      0;  // In the largest dense matrix that is not BF16.
 };
 
 }  // namespace kdtree

@@ -14,17 +14,28 @@
 #include <cstdint>
 
 #include "kernels/batch.h"
+#include "kernels/format.h"
 #include "kernels/types.h"
 
 namespace kdtree {
 
 inline constexpr int kSameBitsRows = 256;
 
-// y = W x. `rows` is a multiple of 16 and `cols` of 32.
+// y = W x. `rows` is a multiple of 16 and `cols` of 32. Only routed experts may
+// be INT4. Tables, the router, key_up and value_up are always BF16.
 struct Matrix {
-  const Bf16* data = nullptr;  // [rows, cols].
+  KDTREE_PORTABLE RowLayout layout() const { return {format, cols}; }
+  KDTREE_PORTABLE size_t bytes() const {
+    return static_cast<size_t>(rows) * layout().bytes;
+  }
+  KDTREE_PORTABLE const std::byte* row(int64_t index) const {
+    return reinterpret_cast<const std::byte*>(data) + index * layout().bytes;
+  }
+
+  const Bf16* data = nullptr;  // [rows, cols] in BF16; otherwise, see row().
   int rows = 0;
   int cols = 0;
+  Format format = Format::kBf16;
 };
 
 // weight * x / sqrt(mean(x^2) + epsilon).
@@ -46,24 +57,20 @@ struct MlpWeights {
   Matrix down;
 };
 
-// INT4 as checkpoints store it: (nibble - 8) * scale, lowest nibble first.
-struct Int4Matrices {
-  const uint32_t* codes = nullptr;  // [count, rows, cols / 8].
-  const Bf16* scales = nullptr;     // [count, rows, cols / kInt4Group].
-};
-
-// A layer's routed experts, still 4-bit, in the back end's own layout.
+// A layer's routed experts, still in their format, in the back end's own
+// layout.
 struct ExpertBank {
-  std::byte* data = nullptr;  // experts * Backend::ExpertBytes(hidden, width).
+  std::byte* data = nullptr;  // experts * Backend::ExpertBytes(bank).
   int experts = 0;
   int hidden = 0;  // A multiple of 128.
   int width = 0;   // A multiple of 32.
+  Format format = Format::kInt4;
 };
 
+// As in a checkpoint, rows of the same parity have the same gain throughout an
+// expert's matrix, and the same FP8 scales within each 32 rows.
 struct PackExpertsParams {
-  Int4Matrices gate;  // [width, hidden] each.
-  Int4Matrices up;    // [width, hidden] each.
-  Int4Matrices down;  // [hidden, width] each.
+  MlpWeights experts;  // In both matrices, `count` lie one below the other.
   int first = 0;
   int count = 0;
   ExpertBank bank;
@@ -74,6 +81,7 @@ struct FillRandomParams {
   enum class Kind {
     kBits,     // Uniform 32-bit words.
     kUniform,  // BF16, uniform in center +- radius.
+    kRows,     // The words of quantised rows: see random_weights.h.
   };
   Kind kind = Kind::kBits;
   void* out = nullptr;
@@ -81,6 +89,9 @@ struct FillRandomParams {
   uint64_t seed = 0;
   float center = 0;
   float radius = 0;
+  Format format = Format::kBf16;  // These three are for kRows.
+  int cols = 0;
+  int part_rows = 0;
 };
 
 // Tokens outside this rank's slice of the table, and padding, give zeros.
@@ -130,7 +141,10 @@ struct AddNormParams {
   Tap tap;
 };
 
+// Without query_norm and query_up, `down` starts with this rank's q_proj.
 struct MlaWeights {
+  KDTREE_PORTABLE int query_rank() const { return down.rows - kMlaCellDim; }
+
   int heads = 0;                      // On this rank.
   Matrix down;                        // q_a_proj, then kv_a_proj_with_mqa.
   const Bf16* query_norm = nullptr;   // [query_up.cols].
@@ -174,6 +188,10 @@ struct MoeWeights {
   float scale = 1;
   ExpertBank routed;  // At most 512 experts.
   MlpWeights shared;
+  // The experts form equal groups, of at least two each. A row may choose only
+  // from the `top_groups` whose two best keys have the largest sum.
+  int groups = 1;  // At most 32.
+  int top_groups = 1;
 };
 
 struct Route {

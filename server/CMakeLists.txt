@@ -45,7 +45,7 @@ set(compilers "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 if(KDTREE_CUDA)
   string(APPEND compilers " and nvcc ${CMAKE_CUDA_COMPILER_VERSION}")
 endif()
-add_executable(kdtree-server main.cc self_check.cc)
+add_executable(kdtree-server main.cc dry_run.cc self_check.cc)
 target_compile_definitions(kdtree-server PRIVATE
   KDTREE_VERSION="${PROJECT_VERSION}" KDTREE_COMPILERS="${compilers}")
 target_link_libraries(kdtree-server PRIVATE kdtree_serving kdtree_ranks spdlog::spdlog)

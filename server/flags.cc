@@ -64,6 +64,25 @@ CLI::Option* AddChoice(CLI::App& app, const std::string& flag, Choice& choice,
       ->check(CLI::IsMember(names));
 }
 
+void AddDryRunFlags(CLI::App& app, ServerOptions& options) {
+  app.add_flag("--dry-run", options.dry_run,
+               "Print the formats and the memory plan from the configs alone, "
+               "with no GPU or weights, and exit")
+      ->excludes("--self-check");
+  app.add_option_function<double>(
+         "--gpu-memory",
+         [&options](double gib) {
+           options.gpu_memory = gib;
+           if (gib >= 1 && gib <= 4096) return;
+           throw CLI::ValidationError(
+               "--gpu-memory",
+               absl::StrCat("must be from 1 to 4096 GiB, not ", gib));
+         },
+         "GiB on each GPU of the dry run")
+      ->default_str(absl::StrCat(options.gpu_memory))
+      ->needs("--dry-run");
+}
+
 void AddModelFlags(CLI::App& app, EngineOptions& engine) {
   app.option_defaults()->group("Model");
   app.add_option("--model", engine.model,
@@ -109,9 +128,10 @@ void AddModelFlags(CLI::App& app, EngineOptions& engine) {
 
 // Turns the value of `flag`, if it was given, into the folder that it names.
 void ResolveModel(const CLI::App& app, const std::string& flag,
-                  std::filesystem::path& model) {
+                  std::filesystem::path& model, Needed needed) {
   if (app.count(flag) == 0) return;
-  const absl::StatusOr<std::filesystem::path> folder = FindModelFolder(model);
+  const absl::StatusOr<std::filesystem::path> folder =
+      FindModelFolder(model, needed);
   if (!folder.ok()) {
     throw CLI::ValidationError(flag, std::string(folder.status().message()));
   }
@@ -350,6 +370,7 @@ std::variant<ServerOptions, int> ParseFlags(int argc, const char* const* argv) {
   app.config_formatter(std::make_shared<ConfigFile>(app));
   app.add_flag("--self-check", options.self_check,
                "Check the GPUs against the CPU, print a report and exit");
+  AddDryRunFlags(app, options);
   AddModelFlags(app, options.engine);
   AddCapacityFlags(app, options.engine);
   AddRankFlags(app, options.engine, options.ranks);
@@ -364,10 +385,19 @@ std::variant<ServerOptions, int> ParseFlags(int argc, const char* const* argv) {
     if (options.served_model_name.empty()) {
       options.served_model_name = options.engine.model;
     }
-    ResolveModel(app, "--model", options.engine.model);
-    ResolveModel(app, "--draft-model", options.engine.draft_model);
+    const bool loads = !options.dry_run && !options.self_check &&
+                       options.engine.load_format != LoadFormat::kDummy;
+    const Needed needed = loads ? Needed::kWeights : Needed::kConfig;
+    ResolveModel(app, "--model", options.engine.model, needed);
+    ResolveModel(app, "--draft-model", options.engine.draft_model, needed);
     CheckRankFlags(app, options);
-    if (options.ranks.leads() && !options.self_check) {
+    if (options.dry_run && (options.engine.device == DeviceKind::kCpu ||
+                            options.engine.share_gpu)) {
+      throw CLI::ValidationError("--dry-run",
+                                 "plans a GPU for each rank, so it takes "
+                                 "neither --device cpu nor --share-gpu");
+    }
+    if (options.ranks.leads() && !options.self_check && !options.dry_run) {
       options.grpc.access = LoadAccess(access, options.grpc.host);
     }
   } catch (const CLI::ParseError& error) {

@@ -43,7 +43,8 @@ absl::StatusOr<fs::path> CacheRoot() {
   return absl::NotFoundError("none of HF_HUB_CACHE, HF_HOME and HOME is set");
 }
 
-absl::StatusOr<fs::path> MainSnapshot(const std::string& repository) {
+absl::StatusOr<fs::path> MainSnapshot(const std::string& repository,
+                                      Needed needed) {
   ASSIGN_OR_RETURN(const fs::path root, CacheRoot());
   const fs::path ref = root / repository / "refs/main";
   ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(ref));
@@ -54,13 +55,24 @@ absl::StatusOr<fs::path> MainSnapshot(const std::string& repository) {
         absl::StrCat(ref.string(), " holds no commit hash"));
   }
   fs::path snapshot = root / repository / "snapshots" / commit;
-  if (IsFolder(snapshot)) return snapshot;
-  return absl::NotFoundError(absl::StrCat(snapshot.string(), " is missing"));
+  const auto has = [&](const char* file) { return IsListed(snapshot / file); };
+  if (!IsFolder(snapshot)) {
+    return absl::NotFoundError(absl::StrCat(snapshot.string(), " is missing"));
+  }
+  if (!has("config.json")) {
+    return absl::NotFoundError(snapshot.string() + " has no config.json");
+  }
+  if (needed == Needed::kWeights && !has("model.safetensors") &&
+      !has("model.safetensors.index.json")) {
+    return absl::NotFoundError(snapshot.string() + " has no weights");
+  }
+  return snapshot;
 }
 
 }  // namespace
 
-absl::StatusOr<fs::path> FindModelFolder(const std::string& model) {
+absl::StatusOr<fs::path> FindModelFolder(const std::string& model,
+                                         Needed needed) {
   if (IsFolder(model)) return fs::path(model);
   const std::vector<std::string> parts = absl::StrSplit(model, '/');
   if (parts.size() != 2 || !std::ranges::all_of(parts, IsNamePart)) {
@@ -69,12 +81,12 @@ absl::StatusOr<fs::path> FindModelFolder(const std::string& model) {
         "' is neither a folder nor a Hugging Face name like OWNER/MODEL"));
   }
   absl::StatusOr<fs::path> snapshot =
-      MainSnapshot(absl::StrCat("models--", parts[0], "--", parts[1]));
+      MainSnapshot(absl::StrCat("models--", parts[0], "--", parts[1]), needed);
   if (snapshot.ok()) return snapshot;
   return absl::NotFoundError(absl::StrCat(
       "'", model, "' is neither a folder nor in the Hugging Face cache (",
       snapshot.status().message(), "). To download it, run:\n  hf download ",
-      model));
+      model, needed == Needed::kConfig ? " config.json" : ""));
 }
 
 }  // namespace kdtree

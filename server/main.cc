@@ -1,5 +1,6 @@
 #include <variant>
 
+#include "server/dry_run.h"
 #include "server/flags.h"
 #include "server/lifecycle.h"
 #include "server/ranks/follower.h"
@@ -10,6 +11,7 @@ int main(int argc, char** argv) {
   const auto flags = kdtree::ParseFlags(argc, argv);
   const auto* options = std::get_if<kdtree::ServerOptions>(&flags);
   if (options == nullptr) return *std::get_if<int>(&flags);
+  if (options->dry_run) return kdtree::RunDryRun(*options);
   if (!options->ranks.leads()) kdtree::RunFollower(*options);
 
   kdtree::Leader leader(options->ranks);

@@ -18,6 +18,8 @@ struct ServerOptions {
   RankOptions ranks;
   LogOptions log;
   bool self_check = false;
+  bool dry_run = false;
+  double gpu_memory = 95;  // GiB, for a dry run: an RTX PRO 6000's.
   std::string served_model_name;
   // Within the 30 seconds that Kubernetes allows by default.
   std::chrono::seconds shutdown_timeout{25};

@@ -309,6 +309,9 @@ absl::StatusOr<std::vector<int32_t>> TokenizePrompt(std::string_view prompt,
   absl::StatusOr<std::vector<int32_t>> ids =
       tokenizer->Encode(prompt, Markers::kParse);
   if (!ids.ok()) return Refuse("prompt", ids.status().message());
+  if (const auto begin = tokenizer->begin_token()) {
+    ids->insert(ids->begin(), *begin);
+  }
   return ids;
 }
 

@@ -1,7 +1,6 @@
 #include "engine/checkpoint/checkpoint.h"
 
 #include <algorithm>
-#include <span>
 #include <string>
 #include <utility>
 
@@ -80,9 +79,16 @@ absl::StatusOr<std::vector<SafetensorsFile>> OpenInParallel(
   return files;
 }
 
+// Writers differ on whether a scalar is [] or [1].
+bool SameShape(absl::Span<const int64_t> found,
+               absl::Span<const int64_t> wanted) {
+  return std::ranges::equal(found, wanted) ||
+         (wanted.empty() && found.size() == 1 && found[0] == 1);
+}
+
 // "I32 or I64 [2]"
-std::string Describe(std::initializer_list<DType> dtypes,
-                     std::span<const int64_t> shape) {
+std::string Describe(absl::Span<const DType> dtypes,
+                     absl::Span<const int64_t> shape) {
   const auto append_name = [](std::string* out, DType dtype) {
     out->append(DTypeName(dtype));
   };
@@ -127,9 +133,9 @@ absl::StatusOr<Checkpoint> Checkpoint::OpenSingle(const fs::path& path) {
   return checkpoint;
 }
 
-absl::StatusOr<Tensor> Checkpoint::Find(
-    std::string_view name, std::initializer_list<DType> allowed,
-    std::initializer_list<int64_t> shape) const {
+absl::StatusOr<Tensor> Checkpoint::Find(std::string_view name,
+                                        absl::Span<const DType> allowed,
+                                        absl::Span<const int64_t> shape) const {
   const std::string key(name);
   const auto number = shard_of_.find(key);
   if (number == shard_of_.end()) {
@@ -140,13 +146,20 @@ absl::StatusOr<Tensor> Checkpoint::Find(
   const SafetensorsFile& shard = shards_[number->second];
   const SafetensorsFile::Entry& found = shard.entries().at(key);
   if (std::ranges::count(allowed, found.tensor.dtype) == 0 ||
-      !std::ranges::equal(found.shape, shape)) {
+      !SameShape(found.shape, shape)) {
     return absl::InvalidArgumentError(
         absl::StrCat(shard.path().string(), ": tensor ", key, " is ",
                      Describe({found.tensor.dtype}, found.shape),
                      ", but the config calls for ", Describe(allowed, shape)));
   }
   return found.tensor;
+}
+
+void Checkpoint::ForEach(
+    absl::FunctionRef<void(const std::string& name, DType)> visit) const {
+  for (const auto& [name, number] : shard_of_) {
+    visit(name, shards_[number].entries().at(name).tensor.dtype);
+  }
 }
 
 bool Checkpoint::Contains(std::string_view name) const {

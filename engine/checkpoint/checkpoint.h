@@ -3,13 +3,14 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "engine/checkpoint/safetensors.h"
 
 namespace kdtree {
@@ -24,10 +25,13 @@ class Checkpoint {
   // Fails unless the tensor exists with this shape and an allowed type. It can
   // be read while the checkpoint lives.
   absl::StatusOr<Tensor> Find(std::string_view name,
-                              std::initializer_list<DType> allowed,
-                              std::initializer_list<int64_t> shape) const;
+                              absl::Span<const DType> allowed,
+                              absl::Span<const int64_t> shape) const;
 
   bool Contains(std::string_view name) const;
+  // In no particular order.
+  void ForEach(
+      absl::FunctionRef<void(const std::string& name, DType)> visit) const;
   size_t size() const { return shard_of_.size(); }
 
  private:

@@ -72,40 +72,13 @@ float ReadEpsilon(const Settings& model) {
   return static_cast<float>(model.Number("rms_norm_eps", 1e-30, 1));
 }
 
-// Which matrices are quantised is told from the tensors: the `ignore` lists of
-// published configs are incomplete.
-void RequireInt4(const Settings& holder) {
-  if (!holder.Has("quantization_config")) {
-    holder.Refuse("quantization_config", "only INT4 experts are supported");
-  }
-  const Settings quantization = holder.Object("quantization_config");
-  quantization.Require("quant_method", {"compressed-tensors"});
-  quantization.Require("format", {"pack-quantized"});
-  const Settings groups = quantization.Object("config_groups");
-  if (groups.Keys().empty()) {
-    quantization.Refuse("config_groups", "must describe the weights");
-  }
-  for (const std::string& name : groups.Keys()) {
-    const Settings group = groups.Object(name);
-    group.RequireIfSet("format", {"pack-quantized"});
-    for (const char* key : {"input_activations", "output_activations"}) {
-      if (group.Has(key)) group.Refuse(key, "only null is supported");
-    }
-    const Settings weights = group.Object("weights");
-    weights.Require("type", {"int"});
-    weights.Require("num_bits", {4});
-    weights.Require("group_size", {kInt4Group});
-    weights.RequireIfSet("strategy", {"group"});
-    weights.RequireIfSet("symmetric", {true});
-    weights.RequireIfSet("actorder", {false});
-  }
-}
-
 void RequireKimiNetwork(const Settings& model) {
   RequirePlainLayers(model);
   model.Require("scoring_func", {"sigmoid"});
   model.Require("topk_method", {"noaux_tc"});
-  model.Require("n_group", {1});
+  if (model.Has("index_topk")) {
+    model.Refuse("index_topk", "sparse attention is not supported");
+  }
   model.RequireIfSet("moe_layer_freq", {1});
   model.RequireIfSet("tie_word_embeddings", {false});
   model.RequireIfSet("rope_interleave", {true});
@@ -123,7 +96,9 @@ TargetConfig ReadKimiNetwork(const Settings& model) {
       .num_hidden_layers = layers,
       .num_attention_heads =
           model.Integer("num_attention_heads", {1, kMaxHeads}),
-      .q_lora_rank = model.Integer("q_lora_rank", {128, kMaxWidth, 128}),
+      .q_lora_rank = model.Has("q_lora_rank")
+                         ? model.Integer("q_lora_rank", {128, kMaxWidth, 128})
+                         : 0,
       .intermediate_size = model.Integer("intermediate_size", {1, kMaxWidth}),
       .moe_intermediate_size = model.Integer(
           "moe_intermediate_size", {kInt4Group, kMaxWidth, kInt4Group}),
@@ -142,6 +117,32 @@ TargetConfig ReadKimiNetwork(const Settings& model) {
       .norm_topk_prob = model.Bool("norm_topk_prob"),
       .rope = ReadRope(model),
   };
+}
+
+void ReadExpertGroups(const Settings& model, TargetConfig& config) {
+  config.n_group = model.Integer("n_group", {1, 32});
+  if (config.n_group <= 1) return;
+  const int size = config.n_routed_experts / config.n_group;
+  if (size < 2 || size * config.n_group != config.n_routed_experts) {
+    model.Refuse("n_group",
+                 "must cut n_routed_experts into equal groups of two or more");
+    return;
+  }
+  config.topk_group = model.Integer(
+      "topk_group",
+      {CeilDiv(config.num_experts_per_tok, size), config.n_group});
+}
+
+// Says what is missing for the successors that people are likely to try.
+void RefuseKnownRelatives(const Settings& top) {
+  const std::string type =
+      top.Has("model_type") ? top.String("model_type") : "";
+  if (type == "kimi_k3" || type == "kimi_linear") {
+    top.Refuse("model_type", "its linear attention is not supported");
+  } else if (type == "deepseek_v32") {
+    top.Refuse("model_type",
+               "its sparse attention (index_topk) is not supported");
+  }
 }
 
 void AddEndTokens(const Settings& settings, TargetConfig& config) {
@@ -238,16 +239,19 @@ std::vector<int> ReadTaps(const Settings& dflash, const TargetConfig& target) {
 absl::StatusOr<TargetConfig> LoadTargetConfig(
     const std::filesystem::path& dir) {
   ASSIGN_OR_RETURN(const Settings top, Settings::Read(dir / "config.json"));
+  RefuseKnownRelatives(top);
   top.Require("model_type", {"kimi_k25", "kimi_k2", "deepseek_v3"});
   const bool wrapped = top.String("model_type") == "kimi_k25";
   const Settings model = wrapped ? top.Object("text_config") : top;
   model.Require("model_type", {"kimi_k2", "deepseek_v3"});
   top.RequireIfSet("tie_word_embeddings", {false});
-  RequireInt4(top.Has("quantization_config") ? top : model);
   RequireKimiNetwork(model);
 
   TargetConfig config = ReadKimiNetwork(model);
   if (wrapped) config.tensor_prefix = "language_model.";
+  config.quantization = Quantization::Read(
+      top.Has("quantization_config") ? top : model, config.tensor_prefix);
+  ReadExpertGroups(model, config);
   AddEndTokens(top, config);
   AddEndTokens(model, config);
   RETURN_IF_ERROR(top.status());

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "engine/checkpoint/quantization.h"
 #include "kernels/sampling.h"
 
 namespace kdtree {
@@ -29,13 +30,13 @@ struct RopeConfig {
   std::optional<YarnConfig> yarn;  // Unset without RoPE scaling.
 };
 
-// A Kimi K2 network with INT4 routed experts and BF16 elsewhere. Sizes that the
-// kernels fix (the latent and the heads) are checked, and have no field.
+// The network of Kimi K2, DeepSeek-V3 and Moonlight. Sizes that the kernels fix
+// (the latent and the heads) are checked, and have no field.
 struct TargetConfig {
   int hidden_size = 0;
   int num_hidden_layers = 0;
   int num_attention_heads = 0;
-  int q_lora_rank = 0;
+  int q_lora_rank = 0;  // 0 for a model with a single q_proj.
   int intermediate_size = 0;
   int moe_intermediate_size = 0;
   int n_routed_experts = 0;
@@ -48,6 +49,9 @@ struct TargetConfig {
   float routed_scaling_factor = 0;
   bool norm_topk_prob = false;
   RopeConfig rope;
+  int n_group = 1;
+  int topk_group = 1;
+  Quantization quantization;
 
   // Starts every tensor name: "language_model." in the multimodal wrapper.
   std::string tensor_prefix;

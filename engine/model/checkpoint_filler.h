@@ -25,7 +25,7 @@ class CheckpointFiller : public Filler {
                    std::span<std::byte> pinned, std::span<std::byte> staged)
       : backend_(backend), source_(source), pinned_(pinned), staged_(staged) {}
 
-  void Fill(const Bf16Entry& entry) override;
+  void Fill(const MatrixEntry& entry) override;
   void Fill(const BiasEntry& entry) override;
   void Fill(const ExpertsEntry& entry) override;
   absl::Status Finish() override;

@@ -9,42 +9,25 @@
 
 namespace kdtree {
 
-// Some experts of an entry, on their way into its bank. They lie as PackExperts
-// takes them: for gate, up and down in turn, all codes and then all scales.
+// Some experts of an entry, on their way into its bank.
 struct StagedExperts {
-  static constexpr size_t kGroupCodeBytes = kInt4Group / 2;
-
-  // In one matrix.
-  size_t groups() const {
-    return int64_t{entry->bank.hidden} * entry->bank.width / kInt4Group;
+  size_t Bytes(const Mosaic& mosaic) const {
+    return size_t{1} * experts.count * mosaic.rows * mosaic.layout().bytes;
   }
 
-  // Offsets. `matrix` is 0 for gate, 1 for up and 2 for down.
-  size_t codes(int matrix) const {
-    return matrix * experts.count * groups() * (kGroupCodeBytes + sizeof(Bf16));
-  }
-  size_t scales(int matrix) const {
-    return codes(matrix) + experts.count * groups() * kGroupCodeBytes;
-  }
-  size_t bytes() const { return codes(3); }
+  std::byte* gate_up() const { return memory; }
+  std::byte* down() const { return memory + Bytes(entry->gate_up); }
 
-  const Slice& slice(int matrix) const {
-    const auto& [gate, up, down] = entry->slices;
-    return matrix == 0 ? gate : matrix == 1 ? up : down;
+  MlpWeights weights() const {
+    const auto stack = [&](const Mosaic& mosaic, const std::byte* data) {
+      return Matrix{reinterpret_cast<const Bf16*>(data),
+                    experts.count * mosaic.rows, mosaic.cols, mosaic.format};
+    };
+    return {stack(entry->gate_up, gate_up()), stack(entry->down, down())};
   }
 
   void Pack(Ops& ops) const {
-    const auto at = [&](int matrix) {
-      return Int4Matrices{
-          reinterpret_cast<const uint32_t*>(memory + codes(matrix)),
-          reinterpret_cast<const Bf16*>(memory + scales(matrix))};
-    };
-    ops.PackExperts({.gate = at(0),
-                     .up = at(1),
-                     .down = at(2),
-                     .first = experts.first,
-                     .count = experts.count,
-                     .bank = entry->bank});
+    ops.PackExperts({weights(), experts.first, experts.count, entry->bank});
   }
 
   const ExpertsEntry* entry = nullptr;
@@ -54,7 +37,8 @@ struct StagedExperts {
 
 // Of one expert, before it is packed.
 inline size_t StoredExpertBytes(const ExpertsEntry& entry) {
-  return StagedExperts{.entry = &entry, .experts = {0, 1}}.bytes();
+  const StagedExperts one = {.entry = &entry, .experts = {0, 1}};
+  return one.Bytes(entry.gate_up) + one.Bytes(entry.down);
 }
 
 // Writes entries to the device. They must outlive it.
@@ -62,7 +46,7 @@ class Filler {
  public:
   virtual ~Filler() = default;
 
-  virtual void Fill(const Bf16Entry& entry) = 0;
+  virtual void Fill(const MatrixEntry& entry) = 0;
   virtual void Fill(const BiasEntry& entry) = 0;
   virtual void Fill(const ExpertsEntry& entry) = 0;
 

@@ -101,17 +101,25 @@ class KimiDescriber {
       values.push_back(kv.Rows({(2 * head + 1) * kHeadDim, kHeadDim}));
     }
     const int queries = all_heads * kQueryDim;
-    return {
-        .heads = heads.count,
-        .down = manifest_.AddMatrix(
-            Stack({matrix("q_a_proj", query_rank, hidden()),
-                   matrix("kv_a_proj_with_mqa", kMlaCellDim, hidden())})),
-        .query_norm = norm("q_a_layernorm", query_rank),
-        .latent_norm = norm("kv_a_layernorm", kLatentDim),
-        .query_up = manifest_.AddMatrix(
-            matrix("q_b_proj", queries, query_rank).Rows(shard_.Of(queries))),
-        .key_up = manifest_.AddMatrix(Stack(keys)),
-        .value_up = manifest_.AddMatrix(Stack(values))};
+    const auto my_queries = [&](const char* name, int cols) {
+      return matrix(name, queries, cols).Rows(shard_.Of(queries));
+    };
+    const Slice query_input = query_rank > 0
+                                  ? matrix("q_a_proj", query_rank, hidden())
+                                  : my_queries("q_proj", hidden());
+    MlaWeights weights = {.heads = heads.count,
+                          .down = manifest_.AddMatrix(Stack(
+                              {query_input, matrix("kv_a_proj_with_mqa",
+                                                   kMlaCellDim, hidden())})),
+                          .latent_norm = norm("kv_a_layernorm", kLatentDim)};
+    if (query_rank > 0) {
+      weights.query_norm = norm("q_a_layernorm", query_rank);
+      weights.query_up =
+          manifest_.AddMatrix(my_queries("q_b_proj", query_rank));
+    }
+    weights.key_up = manifest_.AddBf16Matrix(Stack(keys));
+    weights.value_up = manifest_.AddBf16Matrix(Stack(values));
+    return weights;
   }
 
   MlpWeights Mlp(const std::string& prefix, int width) {
@@ -132,7 +140,9 @@ class KimiDescriber {
         .routed = manifest_.AddExperts(prefix + "experts.", experts,
                                        SliceMlp("", hidden(), width, shard_)),
         .shared =
-            Mlp(prefix + "shared_experts.", width * config_.n_shared_experts)};
+            Mlp(prefix + "shared_experts.", width * config_.n_shared_experts),
+        .groups = config_.n_group,
+        .top_groups = config_.topk_group};
   }
 
   const TargetConfig& config_;

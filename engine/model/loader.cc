@@ -54,12 +54,11 @@ absl::Status FillEntries(const EntryLoader& loader, const Manifest& manifest,
 size_t BufferBytes(const Manifest& manifest, size_t wanted) {
   size_t bytes = std::min(manifest.bytes() / kLanes, wanted);
   for (const Manifest::Entry& entry : manifest.entries) {
-    if (const auto* matrix = std::get_if<Bf16Entry>(&entry.what)) {
-      bytes = std::max(bytes, matrix->mosaic.cols * sizeof(Bf16));
+    if (const auto* matrix = std::get_if<MatrixEntry>(&entry.what)) {
+      bytes = std::max<size_t>(bytes, matrix->mosaic.layout().bytes);
     } else if (const auto* experts = std::get_if<ExpertsEntry>(&entry.what)) {
-      bytes =
-          std::max(bytes, std::max(experts->bank.hidden, experts->bank.width) *
-                              StagedExperts::kGroupCodeBytes / kInt4Group);
+      bytes = std::max<size_t>(bytes, std::max(experts->gate_up.layout().bytes,
+                                               experts->down.layout().bytes));
     } else if (const auto* bias = std::get_if<BiasEntry>(&entry.what)) {
       bytes = std::max(bytes, bias->size * sizeof(float));
     }

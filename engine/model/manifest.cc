@@ -11,19 +11,40 @@ void ManifestWriter::Append(T entry) {
   manifest_.entries.push_back({std::move(entry), arena_.used() - start_});
 }
 
-const Bf16* ManifestWriter::AddBf16(Mosaic mosaic, int rows,
+const Bf16* ManifestWriter::AddRows(Mosaic mosaic, int rows,
                                     Distribution random) {
-  Bf16* data = arena_.Take<Bf16>(int64_t{rows} * mosaic.cols);
-  Append(Bf16Entry{data, rows, std::move(mosaic), random});
-  return data;
+  auto* data = arena_.Take<std::byte>(rows, mosaic.layout().bytes);
+  Append(MatrixEntry{data, rows, std::move(mosaic), random});
+  return reinterpret_cast<Bf16*>(data);
+}
+
+Mosaic ManifestWriter::WithFormats(Mosaic mosaic) const {
+  mosaic.format = quantization_.format();
+  for (Mosaic::Tile& tile : mosaic.tiles) {
+    tile.slice.format = quantization_.Of(tile.slice.tensor);
+    if (tile.slice.format == Format::kBf16) mosaic.format = Format::kBf16;
+  }
+  return mosaic;
+}
+
+Matrix ManifestWriter::AddPadded(Mosaic mosaic, float gain) {
+  Matrix matrix = {.rows = RoundUp(mosaic.rows, kMatrixRowUnit),
+                   .cols = mosaic.cols,
+                   .format = mosaic.format};
+  const auto inputs = static_cast<float>(mosaic.tiles[0].slice.tensor_cols);
+  matrix.data = AddRows(std::move(mosaic), matrix.rows,
+                        {.deviation = gain / std::sqrt(inputs)});
+  return matrix;
 }
 
 Matrix ManifestWriter::AddMatrix(Mosaic mosaic, float gain) {
-  const int rows = RoundUp(mosaic.rows, kMatrixRowUnit);
-  const int cols = mosaic.cols;
-  const auto inputs = static_cast<float>(mosaic.tiles[0].slice.tensor_cols);
-  const Distribution random = {.deviation = gain / std::sqrt(inputs)};
-  return {AddBf16(std::move(mosaic), rows, random), rows, cols};
+  return AddPadded(WithFormats(std::move(mosaic)), gain);
+}
+
+Matrix ManifestWriter::AddBf16Matrix(Mosaic mosaic) {
+  mosaic = WithFormats(std::move(mosaic));
+  mosaic.format = Format::kBf16;
+  return AddPadded(std::move(mosaic), /*gain=*/1);
 }
 
 Matrix ManifestWriter::AddMatrix(const Slice& slice, float gain) {
@@ -36,16 +57,26 @@ MlpWeights ManifestWriter::AddMlp(const MlpSlices& slices) {
 }
 
 ExpertBank ManifestWriter::AddExperts(std::string prefix, int experts,
-                                      MlpSlices slices) {
-  const int hidden = slices.down.height();
-  const int width = slices.down.width();
-  const ExpertBank bank = {.data = arena_.Take<std::byte>(
-                               experts, backend_.ExpertBytes(hidden, width)),
-                           .experts = experts,
-                           .hidden = hidden,
-                           .width = width};
-  Append(ExpertsEntry{bank, std::move(prefix), std::move(slices)});
-  return bank;
+                                      const MlpSlices& slices) {
+  // The layer's first matrix speaks for all. One that differs is refused by
+  // name when it is looked up.
+  const std::string first = prefix + "0.";
+  const Format format = quantization_.Of(first + slices.gate.tensor);
+  ExpertsEntry entry = {.bank = {.experts = experts,
+                                 .hidden = slices.down.height(),
+                                 .width = slices.down.width(),
+                                 .format = format},
+                        .prefix = std::move(prefix),
+                        .gate_up = Interleave(slices.gate, slices.up),
+                        .down = Stack({slices.down})};
+  for (Mosaic* mosaic : {&entry.gate_up, &entry.down}) {
+    mosaic->format = format;
+    for (Mosaic::Tile& tile : mosaic->tiles) tile.slice.format = format;
+  }
+  entry.bank.data =
+      arena_.Take<std::byte>(experts, backend_.ExpertBytes(entry.bank));
+  Append(entry);
+  return entry.bank;
 }
 
 Norm ManifestWriter::AddNorm(std::string tensor, int size, float epsilon) {
@@ -55,7 +86,7 @@ Norm ManifestWriter::AddNorm(std::string tensor, int size, float epsilon) {
 Norm ManifestWriter::AddNorms(Mosaic mosaic, float epsilon) {
   const int rows = mosaic.rows;
   const Distribution near_one = {.mean = 1, .deviation = 0.05F};
-  return {AddBf16(std::move(mosaic), rows, near_one), epsilon};
+  return {AddRows(std::move(mosaic), rows, near_one), epsilon};
 }
 
 const float* ManifestWriter::AddBias(std::string tensor, int size) {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -30,8 +31,8 @@ struct Distribution {
   float deviation = 0;
 };
 
-struct Bf16Entry {
-  Bf16* data = nullptr;
+struct MatrixEntry {
+  std::byte* data = nullptr;
   int rows = 0;  // Those past the mosaic's are zero.
   Mosaic mosaic;
   Distribution random;
@@ -44,12 +45,16 @@ struct BiasEntry {
   int size = 0;
 };
 
-// Expert E has three tensors for each slice: "<prefix>E.<slice.tensor>" with
-// the endings _packed, _scale and _shape.
 struct ExpertsEntry {
+  // Starts the names of that expert's slices.
+  std::string PrefixOf(int expert) const {
+    return prefix + std::to_string(expert) + ".";
+  }
+
   ExpertBank bank;
   std::string prefix;
-  MlpSlices slices;
+  Mosaic gate_up;
+  Mosaic down;
 };
 
 // Comes from the config, not from a tensor.
@@ -60,7 +65,7 @@ struct TableEntry {
 
 struct Manifest {
   struct Entry {
-    std::variant<Bf16Entry, BiasEntry, ExpertsEntry, TableEntry> what;
+    std::variant<MatrixEntry, BiasEntry, ExpertsEntry, TableEntry> what;
     size_t end = 0;  // The bytes of all entries up to and including this one.
   };
 
@@ -72,24 +77,31 @@ struct Manifest {
 // Adds entries to a manifest, and returns each as the ops take it.
 class ManifestWriter {
  public:
-  ManifestWriter(const Backend& backend, Arena& arena, Manifest& manifest)
+  ManifestWriter(const Backend& backend, Arena& arena, Manifest& manifest,
+                 Quantization quantization = Quantization())
       : backend_(backend),
         arena_(arena),
         manifest_(manifest),
+        quantization_(std::move(quantization)),
         start_(arena.used()) {}
 
   // With random weights, inputs of size 1 give outputs of size `gain`.
   Matrix AddMatrix(Mosaic mosaic, float gain = 1);
   Matrix AddMatrix(const Slice& slice, float gain = 1);
+  // Decodes what the checkpoint has quantised.
+  Matrix AddBf16Matrix(Mosaic mosaic);
   MlpWeights AddMlp(const MlpSlices& slices);
-  ExpertBank AddExperts(std::string prefix, int experts, MlpSlices slices);
+  ExpertBank AddExperts(std::string prefix, int experts,
+                        const MlpSlices& slices);
   Norm AddNorm(std::string tensor, int size, float epsilon);
   Norm AddNorms(Mosaic mosaic, float epsilon);
   const float* AddBias(std::string tensor, int size);
   Rotary AddRotary(const Rope& rope);
 
  private:
-  const Bf16* AddBf16(Mosaic mosaic, int rows, Distribution random);
+  Mosaic WithFormats(Mosaic mosaic) const;
+  Matrix AddPadded(Mosaic mosaic, float gain);
+  const Bf16* AddRows(Mosaic mosaic, int rows, Distribution random);
 
   template <typename T>
   void Append(T entry);
@@ -97,6 +109,7 @@ class ManifestWriter {
   const Backend& backend_;
   Arena& arena_;
   Manifest& manifest_;
+  Quantization quantization_;
   size_t start_;
 };
 

@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/random_weights.h"
 
 namespace kdtree {
 namespace {
@@ -17,46 +18,36 @@ uint64_t SeedOf(const std::string& prefix, const Slice& slice) {
 
 }  // namespace
 
-void RandomFiller::FillUniform(void* out, size_t count, uint64_t seed,
-                               Distribution values) {
-  backend_.FillRandom(
-      {.kind = FillRandomParams::Kind::kUniform,
-       .out = out,
-       .count = count,
-       .seed = seed,
-       .center = values.mean,
-       .radius = values.deviation * std::numbers::sqrt3_v<float>});
-}
-
-void RandomFiller::Fill(const Bf16Entry& entry) {
-  FillUniform(entry.data, int64_t{entry.rows} * entry.mosaic.cols,
-              SeedOf("", entry.mosaic.tiles[0].slice), entry.random);
+void RandomFiller::Fill(const MatrixEntry& entry) {
+  const Mosaic& mosaic = entry.mosaic;
+  FillRandomParams params = RandomWeights(
+      {reinterpret_cast<Bf16*>(entry.data), entry.rows, mosaic.cols,
+       mosaic.format},
+      entry.rows, SeedOf("", mosaic.tiles[0].slice), entry.random.deviation);
+  params.center = entry.random.mean;
+  backend_.FillRandom(params);
 }
 
 void RandomFiller::Fill(const BiasEntry& entry) {
   // Two BF16 values make a float that is close to the second. The bias is well
   // below the gaps between the best scores, so it favours no expert.
-  FillUniform(entry.data, size_t{2} * entry.size,
-              std::hash<std::string>()(entry.tensor), {.deviation = 1e-4F});
+  backend_.FillRandom({.kind = FillRandomParams::Kind::kUniform,
+                       .out = entry.data,
+                       .count = size_t{2} * entry.size,
+                       .seed = std::hash<std::string>()(entry.tensor),
+                       .radius = 1e-4F * std::numbers::sqrt3_v<float>});
 }
 
-void RandomFiller::FillInt4(const StagedExperts& staged, int matrix,
-                            float gain) {
-  const Slice& slice = staged.slice(matrix);
-  const size_t groups = staged.experts.count * staged.groups();
-  const uint64_t seed = SeedOf(
-      absl::StrCat(staged.entry->prefix, staged.experts.first, "."), slice);
-  backend_.FillRandom(
-      {.kind = FillRandomParams::Kind::kBits,
-       .out = staged.memory + staged.codes(matrix),
-       .count = groups * StagedExperts::kGroupCodeBytes / sizeof(uint32_t),
-       .seed = seed});
-  // Codes run from -8 to 7. Scales of one sign would add the same bias to every
-  // row, and routing would collapse.
-  constexpr float kMeanSquareCode = 21.5F;
-  const auto inputs = static_cast<float>(slice.tensor_cols);
-  FillUniform(staged.memory + staged.scales(matrix), groups, ~seed,
-              {.deviation = gain / std::sqrt(kMeanSquareCode * inputs)});
+void RandomFiller::FillExperts(const StagedExperts& staged) {
+  const ExpertsEntry& entry = *staged.entry;
+  const auto fill = [&](const Matrix& stack, const Mosaic& one, float gain) {
+    const Slice& slice = one.tiles[0].slice;
+    backend_.FillRandom(RandomWeights(
+        stack, one.rows, SeedOf(entry.PrefixOf(staged.experts.first), slice),
+        gain / std::sqrt(static_cast<float>(slice.tensor_cols))));
+  };
+  fill(staged.weights().gate_up, entry.gate_up, /*gain=*/1);
+  fill(staged.weights().down, entry.down, kResidualGain);
 }
 
 void RandomFiller::Fill(const ExpertsEntry& entry) {
@@ -66,9 +57,7 @@ void RandomFiller::Fill(const ExpertsEntry& entry) {
         .entry = &entry,
         .experts = {first, std::min(most, entry.bank.experts - first)},
         .memory = staged_.data()};
-    FillInt4(staged, 0, /*gain=*/1);
-    FillInt4(staged, 1, /*gain=*/1);
-    FillInt4(staged, 2, kResidualGain);
+    FillExperts(staged);
     staged.Pack(backend_);
   }
 }

@@ -14,14 +14,13 @@ class RandomFiller : public Filler {
   RandomFiller(Backend& backend, std::span<std::byte> staged)
       : backend_(backend), staged_(staged) {}
 
-  void Fill(const Bf16Entry& entry) override;
+  void Fill(const MatrixEntry& entry) override;
   void Fill(const BiasEntry& entry) override;
   void Fill(const ExpertsEntry& entry) override;
   absl::Status Finish() override { return backend_.Finish(); }
 
  private:
-  void FillUniform(void* out, size_t count, uint64_t seed, Distribution values);
-  void FillInt4(const StagedExperts& staged, int matrix, float gain);
+  void FillExperts(const StagedExperts& staged);
 
   Backend& backend_;
   std::span<std::byte> staged_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/model/shard.h"
+#include "kernels/format.h"
 
 namespace kdtree {
 
@@ -27,6 +28,7 @@ struct Slice {
   Range rows;
   Range cols;
   bool transposed = false;
+  Format format = Format::kBf16;  // In the checkpoint.
 };
 
 // A matrix that is tiled with slices.
@@ -39,9 +41,13 @@ struct Mosaic {
     int row_step = 1;
   };
 
+  RowLayout layout() const { return {format, cols}; }
+
   std::vector<Tile> tiles;
   int rows = 0;
   int cols = 0;
+  // On the device: either that of all its slices, or BF16.
+  Format format = Format::kBf16;
 };
 
 Mosaic Stack(const std::vector<Slice>& top_to_bottom);

@@ -3,7 +3,6 @@
 #include <array>
 #include <span>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 
@@ -19,12 +18,16 @@ absl::StatusOr<Pair> ReadPair(const Tensor& tensor) {
   return Pair{pair[0], pair[1]};
 }
 
+absl::Status FindAll(const TensorSource& source, const Mosaic& mosaic) {
+  for (const Mosaic::Tile& tile : mosaic.tiles) {
+    RETURN_IF_ERROR(source.FindMatrix(tile.slice).status());
+  }
+  return absl::OkStatus();
+}
+
 struct EntryChecker {
-  absl::Status operator()(const Bf16Entry& entry) const {
-    for (const Mosaic::Tile& tile : entry.mosaic.tiles) {
-      RETURN_IF_ERROR(source.FindBf16(tile.slice).status());
-    }
-    return absl::OkStatus();
+  absl::Status operator()(const MatrixEntry& entry) const {
+    return FindAll(source, entry.mosaic);
   }
 
   absl::Status operator()(const BiasEntry& entry) const {
@@ -32,11 +35,10 @@ struct EntryChecker {
   }
 
   absl::Status operator()(const ExpertsEntry& entry) const {
-    const auto& [gate, up, down] = entry.slices;
     for (int expert = 0; expert < entry.bank.experts; ++expert) {
-      for (const Slice* slice : {&gate, &up, &down}) {
-        RETURN_IF_ERROR(source.FindInt4(entry.prefix, expert, *slice).status());
-      }
+      const TensorSource within = source.Within(entry.PrefixOf(expert));
+      RETURN_IF_ERROR(FindAll(within, entry.gate_up));
+      RETURN_IF_ERROR(FindAll(within, entry.down));
     }
     return absl::OkStatus();
   }
@@ -48,7 +50,8 @@ struct EntryChecker {
 
 }  // namespace
 
-absl::Status Int4Tensors::CheckStatedShape(const Slice& slice) const {
+absl::Status StoredMatrix::CheckStatedShape(const Slice& slice) const {
+  if (shape.file == nullptr) return absl::OkStatus();
   const auto read =
       shape.dtype == DType::kI32 ? ReadPair<int32_t> : ReadPair<int64_t>;
   ASSIGN_OR_RETURN(const Pair stated, read(shape));
@@ -60,36 +63,47 @@ absl::Status Int4Tensors::CheckStatedShape(const Slice& slice) const {
       slice.tensor_rows, slice.tensor_cols));
 }
 
-absl::StatusOr<Tensor> TensorSource::FindBf16(const Slice& slice) const {
-  const std::string name = prefix + slice.tensor;
-  if (slice.tensor_rows == 0) {
-    return checkpoint->Find(name, {DType::kBf16}, {slice.tensor_cols});
+std::vector<StoredPart> StoredParts(const Slice& slice) {
+  using enum DType;
+  constexpr auto kCodes = &StoredMatrix::codes;
+  constexpr auto kScales = &StoredMatrix::scales;
+  const int rows = slice.tensor_rows;
+  const int cols = slice.tensor_cols;
+  switch (slice.format) {
+    case Format::kFp8:
+      return {{kCodes, "", {kF8E4M3}, {rows, cols}},
+              {kScales,
+               "_scale_inv",
+               {kF32},
+               {CeilDiv(rows, kFp8Block), CeilDiv(cols, kFp8Block)}}};
+    case Format::kNvfp4:
+      return {{kCodes, "", {kU8}, {rows, cols / 2}},
+              {kScales, "_scale", {kF8E4M3}, {rows, cols / kNvfp4Group}},
+              {&StoredMatrix::gain, "_scale_2", {kF32}, {}}};
+    case Format::kInt4:
+      return {{kCodes, "_packed", {kI32}, {rows, cols / 8}},
+              {kScales, "_scale", {kBf16}, {rows, cols / kInt4Group}},
+              {&StoredMatrix::shape, "_shape", {kI32, kI64}, {2}}};
+    case Format::kBf16:
+      break;
   }
-  return checkpoint->Find(name, {DType::kBf16},
-                          {slice.tensor_rows, slice.tensor_cols});
+  if (rows == 0) return {{kCodes, "", {kBf16}, {cols}}};
+  return {{kCodes, "", {kBf16}, {rows, cols}}};
+}
+
+absl::StatusOr<StoredMatrix> TensorSource::FindMatrix(
+    const Slice& slice) const {
+  StoredMatrix matrix = {.name = prefix + slice.tensor};
+  for (const auto& [role, ending, types, shape] : StoredParts(slice)) {
+    ASSIGN_OR_RETURN(matrix.*role,
+                     checkpoint->Find(matrix.name + ending, types, shape));
+  }
+  return matrix;
 }
 
 absl::StatusOr<Tensor> TensorSource::FindBias(const BiasEntry& entry) const {
   return checkpoint->Find(prefix + entry.tensor, {DType::kF32, DType::kBf16},
                           {entry.size});
-}
-
-absl::StatusOr<Int4Tensors> TensorSource::FindInt4(
-    const std::string& experts_prefix, int expert, const Slice& slice) const {
-  const std::string name =
-      absl::StrCat(prefix, experts_prefix, expert, ".", slice.tensor);
-  const int64_t rows = slice.tensor_rows;
-  const int64_t cols = slice.tensor_cols;
-  ASSIGN_OR_RETURN(
-      const Tensor codes,
-      checkpoint->Find(name + "_packed", {DType::kI32}, {rows, cols / 8}));
-  ASSIGN_OR_RETURN(const Tensor scales,
-                   checkpoint->Find(name + "_scale", {DType::kBf16},
-                                    {rows, cols / kInt4Group}));
-  ASSIGN_OR_RETURN(
-      const Tensor shape,
-      checkpoint->Find(name + "_shape", {DType::kI32, DType::kI64}, {2}));
-  return Int4Tensors{name, codes, scales, shape};
 }
 
 absl::Status TensorSource::Check(const Manifest& manifest) const {

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "engine/checkpoint/checkpoint.h"
@@ -14,22 +15,36 @@ namespace kdtree {
 // other's reads in the page cache, however much larger the checkpoint is.
 using KeepPace = std::function<absl::Status()>;
 
-struct Int4Tensors {
+// The tensors of one matrix. Those that its format lacks have no file.
+struct StoredMatrix {
   // Reads `shape`, which planning does not: there are 69,120 in Kimi K2.6, and
   // each would be a trip to the disk.
   absl::Status CheckStatedShape(const Slice& slice) const;
 
-  std::string name;  // Without an ending.
+  std::string name;  // Ends in ".weight"; the others' names add to that.
   Tensor codes;
   Tensor scales;
+  Tensor gain;
   Tensor shape;
 };
 
+// One of those tensors, as a slice's format and shape call for it.
+struct StoredPart {
+  Tensor StoredMatrix::*role;
+  const char* ending;
+  absl::InlinedVector<DType, 2> types;
+  absl::InlinedVector<int64_t, 2> shape;
+};
+
+std::vector<StoredPart> StoredParts(const Slice& slice);
+
 struct TensorSource {
-  absl::StatusOr<Tensor> FindBf16(const Slice& slice) const;
+  absl::StatusOr<StoredMatrix> FindMatrix(const Slice& slice) const;
   absl::StatusOr<Tensor> FindBias(const BiasEntry& entry) const;
-  absl::StatusOr<Int4Tensors> FindInt4(const std::string& experts_prefix,
-                                       int expert, const Slice& slice) const;
+
+  TensorSource Within(const std::string& module) const {
+    return {checkpoint, prefix + module};
+  }
 
   // Fails unless every tensor is there with the right type and shape. Reads
   // nothing.

@@ -37,8 +37,10 @@ double Dot(const PrefillCost::Prices& a, const PrefillCost::Prices& b) {
 // The weights that one token is multiplied by in a layer with experts.
 double ActiveWeights(const TargetConfig& target) {
   const double hidden = target.hidden_size;
+  const double query_input =
+      target.q_lora_rank > 0 ? target.q_lora_rank : hidden;
   const double head =
-      target.q_lora_rank * kQueryDim + (2 * kLatentDim + hidden) * kHeadDim;
+      query_input * kQueryDim + (2 * kLatentDim + hidden) * kHeadDim;
   const int experts = target.num_experts_per_tok + target.n_shared_experts;
   return hidden * (target.q_lora_rank + kMlaCellDim) +
          head * target.num_attention_heads +

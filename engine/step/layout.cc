@@ -16,6 +16,9 @@ int BlockRows(const RankSpec& spec) {
 void Cover(OpLimits& limits, std::initializer_list<Matrix> matrices) {
   for (const Matrix& matrix : matrices) {
     limits.linear_outputs = std::max(limits.linear_outputs, matrix.rows);
+    if (matrix.format == Format::kBf16) continue;
+    limits.quantized_weights = std::max(limits.quantized_weights,
+                                        size_t{1} * matrix.rows * matrix.cols);
   }
 }
 
@@ -42,7 +45,7 @@ OpLimits FindOpLimits(const RankSpec& spec, const Layout& layout) {
       .context = step.pages_per_slot * kPageTokens + kBlockSize,
       .hidden = spec.target.hidden_size,
       .heads = layout.kimi.layers[0].attention.heads,
-      .query_rank = spec.target.q_lora_rank,
+      .query_rank = layout.kimi.layers[0].attention.query_rank(),
       .vocabulary = layout.kimi.vocabulary.lm_head.rows};
   for (const KimiLayer& layer : layout.kimi.layers) {
     const MlaWeights& mla = layer.attention;
@@ -135,7 +138,8 @@ Layout Layout::At(std::byte* memory, const Backend& backend,
                   const RankSpec& spec, int pages) {
   Arena arena(memory);
   Layout layout;
-  ManifestWriter kimi(backend, arena, layout.kimi_manifest);
+  ManifestWriter kimi(backend, arena, layout.kimi_manifest,
+                      spec.target.quantization);
   layout.kimi = DescribeKimi(spec.target, spec.shard, kimi);
   if (spec.draft) {
     ManifestWriter dflash(backend, arena, layout.dflash_manifest);

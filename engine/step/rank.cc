@@ -10,6 +10,7 @@
 #include "base/check.h"
 #include "base/status.h"
 #include "engine/model/loader.h"
+#include "engine/model/skipped.h"
 #include "engine/step/wire.h"
 #include "spdlog/spdlog.h"
 
@@ -139,6 +140,11 @@ absl::Status Rank::LoadModels(const WeightSource& source) {
   if (source.target) {
     target = {source.target, spec_.target.tensor_prefix, source.keep_pace};
     RETURN_IF_ERROR(target->Check(layout_.kimi_manifest));
+    if (spec_.shard.rank == 0) {
+      ASSIGN_OR_RETURN(const std::string skipped,
+                       DescribeSkipped(*target, layout_.kimi_manifest));
+      if (!skipped.empty()) spdlog::info("Skipping {}", skipped);
+    }
   }
   if (source.draft) {
     draft = {source.draft, DflashTensorPrefix(*source.draft)};

@@ -124,12 +124,47 @@ absl::StatusOr<BytePairEncoder> BytePairEncoder::Load(
     }
     encoder.tokens_[rank] = bytes;
   }
-  for (int byte = 0; byte < 256; ++byte) {
-    if (encoder.Rank(std::string(1, static_cast<char>(byte))) == kNoRank) {
-      return invalid("byte ", byte, " has no token");
+  const absl::Status complete = encoder.CheckEveryByte();
+  if (!complete.ok()) return invalid(complete.message());
+  return encoder;
+}
+
+absl::StatusOr<BytePairEncoder> BytePairEncoder::FromMerges(
+    std::vector<std::string> tokens, const std::vector<Pair>& merges) {
+  BytePairEncoder encoder;
+  encoder.tokens_ = std::move(tokens);
+  for (int32_t id = 0; id < encoder.size(); ++id) {
+    if (!encoder.tokens_[id].empty()) encoder.ranks_[encoder.tokens_[id]] = id;
+  }
+  RETURN_IF_ERROR(encoder.CheckEveryByte());
+  encoder.left_sizes_.resize(encoder.size());
+  int32_t previous = kNoRank;
+  for (size_t i = 0; i < merges.size(); ++i) {
+    const auto& [left, right] = merges[i];
+    const int32_t rank = encoder.Rank(left + right);
+    if (std::exchange(previous, rank) >= rank) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "merge ", i, " makes no token, or none later than the merge before"));
     }
+    encoder.left_sizes_[rank] = static_cast<int>(left.size());
   }
   return encoder;
+}
+
+absl::Status BytePairEncoder::CheckEveryByte() const {
+  for (int byte = 0; byte < 256; ++byte) {
+    if (Rank(std::string(1, static_cast<char>(byte))) == kNoRank) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("byte ", byte, " has no token"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+int32_t BytePairEncoder::PairRank(std::string_view bytes, int left_size) const {
+  const int32_t rank = Rank(bytes);
+  if (rank == kNoRank || left_sizes_.empty()) return rank;
+  return left_sizes_[rank] == left_size ? rank : kNoRank;
 }
 
 int32_t BytePairEncoder::Rank(std::string_view bytes) const {
@@ -139,7 +174,8 @@ int32_t BytePairEncoder::Rank(std::string_view bytes) const {
 
 void BytePairEncoder::Encode(std::string_view piece,
                              std::vector<int32_t>& out) const {
-  if (const int32_t rank = Rank(piece); rank != kNoRank) {
+  if (const int32_t rank = left_sizes_.empty() ? Rank(piece) : kNoRank;
+      rank != kNoRank) {
     out.push_back(rank);
   } else {
     Merge(piece, out);
@@ -162,9 +198,11 @@ void BytePairEncoder::Merge(std::string_view piece,
   MergeQueue queue(size);
   const auto rank_pair_at = [&](int at) {
     Part& part = parts[at];
-    part.pair_rank = part.next == size
-                         ? kNoRank
-                         : Rank(piece.substr(at, parts[part.next].next - at));
+    part.pair_rank =
+        part.next == size
+            ? kNoRank
+            : PairRank(piece.substr(at, parts[part.next].next - at),
+                       part.next - at);
     if (part.pair_rank != kNoRank) queue.Push({part.pair_rank, at});
   };
   for (int at = 0; at < size; ++at) rank_pair_at(at);

@@ -1,10 +1,11 @@
-// Byte-pair encoding over the ranks of a tiktoken.model file.
+// Byte-pair encoding, from a tiktoken.model file or a list of merges.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -20,6 +21,12 @@ class BytePairEncoder {
   static absl::StatusOr<BytePairEncoder> Load(
       const std::filesystem::path& path);
 
+  // Only these pairs are merged. They must make tokens of rising ids, as
+  // training leaves them. An empty token is an id that no text has.
+  using Pair = std::pair<std::string, std::string>;
+  static absl::StatusOr<BytePairEncoder> FromMerges(
+      std::vector<std::string> tokens, const std::vector<Pair>& merges);
+
   // Appends the tokens of `piece`, in O(n log n) time.
   void Encode(std::string_view piece, std::vector<int32_t>& out) const;
 
@@ -30,10 +37,14 @@ class BytePairEncoder {
   static constexpr int32_t kNoRank = -1;
 
   int32_t Rank(std::string_view bytes) const;
+  int32_t PairRank(std::string_view bytes, int left_size) const;
+  absl::Status CheckEveryByte() const;
   void Merge(std::string_view piece, std::vector<int32_t>& out) const;
 
   std::vector<std::string> tokens_;
   absl::flat_hash_map<std::string, int32_t> ranks_;
+  // By token, the size of its merge's left part. Empty if any cut will do.
+  std::vector<int> left_sizes_;
 };
 
 }  // namespace kdtree

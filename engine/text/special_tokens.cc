@@ -9,13 +9,25 @@ namespace kdtree {
 namespace {
 
 constexpr size_t kMaxSpellingSize = 256;
+constexpr int kReservedTokens = 256;
 
-std::vector<std::string> ReadSpellings(const Settings& config,
-                                       int32_t first_token) {
-  const int32_t last_token = first_token + SpecialTokens::kCount - 1;
-  std::vector<std::string> spellings;
+}  // namespace
+
+std::string ReadSpelling(const Settings& token) {
+  std::string spelling = token.String("content");
+  if (spelling.empty() || spelling.size() > kMaxSpellingSize) {
+    token.Refuse("content",
+                 absl::StrCat("must have 1 to ", kMaxSpellingSize, " bytes"));
+  }
+  return spelling;
+}
+
+SpecialTokens::Spellings SpecialTokens::ReadReserved(const Settings& config,
+                                                     int32_t first_token) {
+  const int32_t last_token = first_token + kReservedTokens - 1;
+  Spellings spellings;
   for (int32_t token = first_token; token <= last_token; ++token) {
-    spellings.push_back(absl::StrCat("<|reserved_token_", token, "|>"));
+    spellings[token] = absl::StrCat("<|reserved_token_", token, "|>");
   }
   const Settings named = config.Object("added_tokens_decoder");
   for (const std::string& key : named.Keys()) {
@@ -27,27 +39,27 @@ std::vector<std::string> ReadSpellings(const Settings& config,
                                 " to ", last_token, " for special tokens"));
       break;
     }
-    const Settings entry = named.Object(key);
-    const std::string spelling = entry.String("content");
-    if (spelling.empty() || spelling.size() > kMaxSpellingSize) {
-      entry.Refuse("content",
-                   absl::StrCat("must have 1 to ", kMaxSpellingSize, " bytes"));
-    }
-    spellings[token - first_token] = spelling;
+    spellings[token] = ReadSpelling(named.Object(key));
   }
   return spellings;
 }
 
-}  // namespace
+// Transformers writes either the spelling or an object that holds it.
+int32_t SpecialTokens::FindNamed(const Settings& config,
+                                 const char* key) const {
+  const std::optional<int32_t> token =
+      Find(config.IsObject(key) ? config.Object(key).String("content")
+                                : config.String(key));
+  if (!token) config.Refuse(key, "the added tokens have no such token");
+  return token.value_or(0);
+}
 
-absl::StatusOr<SpecialTokens> SpecialTokens::Load(
-    const std::filesystem::path& path, int32_t first_token) {
-  ASSIGN_OR_RETURN(const Settings config, Settings::Read(path));
+absl::StatusOr<SpecialTokens> SpecialTokens::Make(Spellings spellings,
+                                                  const Settings& config) {
   SpecialTokens special;
-  special.first_token_ = first_token;
-  special.spellings_ = ReadSpellings(config, first_token);
-  for (int32_t token = first_token; const auto& spelling : special.spellings_) {
-    if (!special.tokens_.emplace(spelling, token++).second) {
+  special.spellings_ = std::move(spellings);
+  for (const auto& [token, spelling] : special.spellings_) {
+    if (!special.tokens_.emplace(spelling, token).second) {
       config.Refuse("added_tokens_decoder",
                     "two tokens are spelled " + spelling);
     }
@@ -58,17 +70,12 @@ absl::StatusOr<SpecialTokens> SpecialTokens::Load(
   std::set<int32_t> end_tokens;
   if (const auto token = special.Find("<|im_end|>")) end_tokens.insert(*token);
   if (config.Has("eos_token")) {
-    // Transformers writes either the spelling or an object that holds it.
-    const std::string spelling =
-        config.IsObject("eos_token")
-            ? config.Object("eos_token").String("content")
-            : config.String("eos_token");
-    if (const auto token = special.Find(spelling)) {
-      end_tokens.insert(*token);
-    } else {
-      config.Refuse("eos_token", "added_tokens_decoder has no such token");
-    }
+    end_tokens.insert(special.FindNamed(config, "eos_token"));
   }
+  if (config.Has("add_bos_token") && config.Bool("add_bos_token")) {
+    special.begin_token_ = special.FindNamed(config, "bos_token");
+  }
+  config.RequireIfSet("add_eos_token", {false});
   special.end_tokens_.assign(end_tokens.begin(), end_tokens.end());
   RETURN_IF_ERROR(config.status());
   return special;

@@ -4,11 +4,14 @@
 #include <pcre2.h>
 
 #include <memory>
+#include <span>
 #include <string>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "base/check.h"
+#include "base/status.h"
 #include "engine/text/utf8.h"
 
 namespace kdtree {
@@ -52,17 +55,57 @@ PCRE2_SPTR CodeUnits(std::string_view text) {
   return reinterpret_cast<PCRE2_SPTR>(text.data());
 }
 
-const pcre2_code* CompilePiecePattern() {
-  const std::string pattern = PiecePattern();
+using Pattern = std::shared_ptr<const pcre2_code>;
+
+// Null if it is not valid.
+Pattern CompilePattern(const std::string& pattern, uint32_t options) {
   int error = 0;
   PCRE2_SIZE offset = 0;
   pcre2_code* code = pcre2_compile(CodeUnits(pattern), pattern.size(),
-                                   PCRE2_UTF | PCRE2_UCP | PCRE2_ANCHORED,
-                                   &error, &offset, /*ccontext=*/nullptr);
-  CHECK(code != nullptr);
+                                   PCRE2_UTF | PCRE2_UCP | options, &error,
+                                   &offset, /*ccontext=*/nullptr);
   // Where the JIT is not available, matching is slower and gives the same.
-  pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
-  return code;
+  if (code != nullptr) pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
+  return {code, pcre2_code_free};
+}
+
+using Match = std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)>;
+
+Match MakeMatch() {
+  return {pcre2_match_data_create(/*ovecsize=*/1, /*gcontext=*/nullptr),
+          pcre2_match_data_free};
+}
+
+absl::Status MatchError(int result) {
+  return absl::InternalError(
+      absl::StrCat("splitting text failed with PCRE2 error ", result));
+}
+
+absl::Status SplitInTurn(std::span<const Pattern> patterns,
+                         std::string_view text, pcre2_match_data* match,
+                         absl::FunctionRef<void(std::string_view)> visit) {
+  if (text.empty()) return absl::OkStatus();
+  if (patterns.empty()) {
+    visit(text);
+    return absl::OkStatus();
+  }
+  const auto go_on = [&](size_t first, size_t end) {
+    return SplitInTurn(patterns.subspan(1), text.substr(first, end - first),
+                       match, visit);
+  };
+  for (size_t at = 0; at < text.size();) {
+    const int result = pcre2_match(
+        patterns[0].get(), CodeUnits(text), text.size(), at,
+        PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match, /*mcontext=*/nullptr);
+    if (result == PCRE2_ERROR_NOMATCH) return go_on(at, text.size());
+    if (result < 0) return MatchError(result);
+    const size_t first = pcre2_get_ovector_pointer(match)[0];
+    const size_t end = pcre2_get_ovector_pointer(match)[1];
+    RETURN_IF_ERROR(go_on(at, first));
+    RETURN_IF_ERROR(go_on(first, end));
+    at = end;
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -98,24 +141,44 @@ absl::StatusOr<std::vector<std::string_view>> CutIntoParts(
 
 absl::Status ForEachPiece(std::string_view part,
                           absl::FunctionRef<void(std::string_view)> visit) {
-  static const pcre2_code* const kPattern = CompilePiecePattern();
-  const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)>
-      match(pcre2_match_data_create(/*ovecsize=*/1, /*gcontext=*/nullptr),
-            &pcre2_match_data_free);
+  static const Pattern& pattern =
+      *new Pattern(CompilePattern(PiecePattern(), PCRE2_ANCHORED));
+  CHECK(pattern != nullptr);
+  const Match match = MakeMatch();
   // Some alternative takes every character, so the pieces leave no gaps.
   while (!part.empty()) {
-    const int result =
-        pcre2_match(kPattern, CodeUnits(part), part.size(), /*startoffset=*/0,
-                    PCRE2_NO_UTF_CHECK, match.get(), /*mcontext=*/nullptr);
-    if (result < 0) {
-      return absl::InternalError(
-          absl::StrCat("splitting text failed with PCRE2 error ", result));
-    }
+    const int result = pcre2_match(pattern.get(), CodeUnits(part), part.size(),
+                                   /*startoffset=*/0, PCRE2_NO_UTF_CHECK,
+                                   match.get(), /*mcontext=*/nullptr);
+    if (result < 0) return MatchError(result);
     const size_t size = pcre2_get_ovector_pointer(match.get())[1];
     visit(part.substr(0, size));
     part.remove_prefix(size);
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<PatternSplitter> PatternSplitter::Compile(
+    const std::vector<std::string>& patterns) {
+  PatternSplitter splitter;
+  for (const std::string& pattern : patterns) {
+    // The first rule keeps an escaped backslash from starting an escape.
+    splitter.patterns_.push_back(CompilePattern(
+        absl::StrReplaceAll(pattern, {{R"(\\)", R"(\\)"},
+                                      {R"(\s)", R"(\p{White_Space})"},
+                                      {R"(\S)", R"(\P{White_Space})"}}),
+        PCRE2_NEVER_BACKSLASH_C));
+    if (splitter.patterns_.back() != nullptr) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        "pattern ", splitter.patterns_.size(), " is not a regular expression"));
+  }
+  return splitter;
+}
+
+absl::Status PatternSplitter::ForEachPiece(
+    std::string_view text,
+    absl::FunctionRef<void(std::string_view)> visit) const {
+  return SplitInTurn(patterns_, text, MakeMatch().get(), visit);
 }
 
 }  // namespace kdtree

@@ -1,5 +1,4 @@
-// Kimi's tokenizer: byte-pair encoding over the ranks of tiktoken.model, which
-// 256 special tokens follow.
+// Byte-pair encoding with special tokens: Kimi's, or DeepSeek's.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +23,7 @@ enum class Markers {
 // Immutable and safe to share between threads. Copies share their tables.
 class Tokenizer {
  public:
-  // Reads tiktoken.model and tokenizer_config.json.
+  // Reads tokenizer_config.json, and tiktoken.model or else tokenizer.json.
   static absl::StatusOr<Tokenizer> Load(const std::filesystem::path& dir);
 
   // Adds no token at either end. Fails if `text` is not UTF-8.
@@ -41,6 +40,9 @@ class Tokenizer {
 
   // The number of tokens, special ones included.
   int size() const;
+
+  // What starts a prompt that is given as text, if `add_bos_token` is set.
+  std::optional<int32_t> begin_token() const;
 
   // The tokens that end a text or a turn: `eos_token` and "<|im_end|>".
   std::vector<int32_t> end_tokens() const;

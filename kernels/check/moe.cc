@@ -22,27 +22,19 @@ struct MoeCase {
   int top_k = 2;
   bool normalize = true;
   float bias_radius = 0.1F;  // A large one sends all rows to the same experts.
+  Format format = Format::kInt4;
 };
 
 constexpr float kRoutedScale = 2.827F;
 
-Int4Matrices RandomInt4(Rig& rig, int count, int rows, int cols) {
-  const size_t size = int64_t{count} * rows * cols;
-  // Scales of either sign, and of about the size that keeps a variance.
-  const float radius = 0.37F / std::sqrt(static_cast<float>(cols));
-  return {rig.RandomWords(size / 8), rig.RandomBf16(size / kInt4Group, radius)};
-}
-
 // Packed in two uneven parts, the later one first.
 ExpertBank RandomBank(Rig& rig, const MoeCase& c) {
-  const size_t bytes = c.experts * rig.backend().ExpertBytes(c.hidden, c.width);
-  const ExpertBank bank = {rig.Poisoned<std::byte>(bytes), c.experts, c.hidden,
-                           c.width};
+  ExpertBank bank = {nullptr, c.experts, c.hidden, c.width, c.format};
+  bank.data =
+      rig.Poisoned<std::byte>(c.experts * rig.backend().ExpertBytes(bank));
   for (const auto& [first, count] : {std::pair{3, c.experts - 3}, {0, 3}}) {
     rig.backend().PackExperts(
-        {.gate = RandomInt4(rig, count, c.width, c.hidden),
-         .up = RandomInt4(rig, count, c.width, c.hidden),
-         .down = RandomInt4(rig, count, c.hidden, c.width),
+        {.experts = rig.RandomMlp(c.hidden, c.width, c.format, count),
          .first = first,
          .count = count,
          .bank = bank});

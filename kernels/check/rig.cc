@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "base/parallel.h"
-#include "kernels/noise.h"
+#include "kernels/random_weights.h"
 
 namespace kdtree::check {
 namespace {
@@ -136,13 +136,17 @@ Real* Rig::RandomReals(size_t count) {
   return UploadReals(RandomValues(count, NextSeed()));
 }
 
-Matrix Rig::RandomMatrix(int rows, int cols) {
-  const float radius = std::sqrt(3.0F / cols);
-  return {RandomBf16(int64_t{rows} * cols, radius), rows, cols};
+Matrix Rig::RandomMatrix(int rows, int cols, Format format, int count) {
+  Matrix matrix = {.rows = count * rows, .cols = cols, .format = format};
+  matrix.data = reinterpret_cast<Bf16*>(AllocateBetweenBands(matrix.bytes()));
+  backend_.FillRandom(RandomWeights(matrix, rows, NextSeed(),
+                                    1 / std::sqrt(static_cast<float>(cols))));
+  return matrix;
 }
 
-MlpWeights Rig::RandomMlp(int hidden, int width) {
-  return {RandomMatrix(2 * width, hidden), RandomMatrix(hidden, width)};
+MlpWeights Rig::RandomMlp(int hidden, int width, Format format, int count) {
+  return {RandomMatrix(2 * width, hidden, format, count),
+          RandomMatrix(hidden, width, format, count)};
 }
 
 Norm Rig::RandomNorm(int count) {

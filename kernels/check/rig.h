@@ -63,8 +63,11 @@ class Rig {
   uint32_t* RandomWords(size_t count);
   Bf16* RandomBf16(size_t count, float radius, float center = 0);
   Real* RandomReals(size_t count);
-  Matrix RandomMatrix(int rows, int cols);  // Keeps a vector's variance.
-  MlpWeights RandomMlp(int hidden, int width);
+  // Keeps a vector's variance. It is a stack of `count` matrices.
+  Matrix RandomMatrix(int rows, int cols, Format format = Format::kBf16,
+                      int count = 1);
+  MlpWeights RandomMlp(int hidden, int width, Format format = Format::kBf16,
+                       int count = 1);
   Norm RandomNorm(int count);
   Rotary RandomRotary(int pairs, float amplitude);
 

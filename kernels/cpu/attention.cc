@@ -107,7 +107,7 @@ void ForEachRow(const Batch& batch, const std::vector<int>& rows, size_t width,
 void CpuBackend::MlaProject(const MlaProjectParams& params) {
   const MlaWeights& weights = params.weights;
   const Batch& batch = params.batch;
-  const int query_rank = weights.query_up.cols;
+  const int query_rank = weights.query_rank();
   const std::vector<int> rows = LiveRows(batch);
   const Vectors down =
       Multiply(weights.down, Gather(Floats(params.x), weights.down.cols, rows));
@@ -115,8 +115,10 @@ void CpuBackend::MlaProject(const MlaProjectParams& params) {
   Vectors compressed = Columns(down, 0, query_rank);
   for (size_t i = 0; i < rows.size(); ++i) {
     const Row& row = batch.rows[rows[i]];
-    Normalize({weights.query_norm, kLatentNormEpsilon}, compressed[i].data(),
-              query_rank);
+    if (weights.query_norm != nullptr) {
+      Normalize({weights.query_norm, kLatentNormEpsilon}, compressed[i].data(),
+                query_rank);
+    }
     float* cell = CellOf(params.cache, params.layer, row.cell);
     std::copy_n(&down[i][query_rank], kMlaCellDim, cell);
     Normalize({weights.latent_norm, kLatentNormEpsilon}, cell, kLatentDim);
@@ -127,7 +129,10 @@ void CpuBackend::MlaProject(const MlaProjectParams& params) {
   std::fill_n(Floats(params.queries), batch.size * stride, 0.0F);
   for (int head = 0; head < weights.heads; ++head) {
     const Vectors queries =
-        Multiply(HeadOf(weights.query_up, head, weights.heads), compressed);
+        weights.query_norm != nullptr
+            ? Multiply(HeadOf(weights.query_up, head, weights.heads),
+                       compressed)
+            : Columns(compressed, head * kQueryDim, kQueryDim);
     Vectors rotated = Columns(queries, kHeadDim, kRopeDim);
     for (size_t i = 0; i < rows.size(); ++i) {
       RotateInterleaved(params.rotary, batch.rows[rows[i]].position,

@@ -12,7 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "base/parallel.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "kernels/noise.h"
+#include "kernels/random_weights.h"
 
 namespace kdtree {
 namespace cpu {
@@ -71,6 +71,8 @@ void CpuBackend::FillRandom(const FillRandomParams& params) {
     for (size_t i = first; i < end; ++i) {
       if (params.kind == FillRandomParams::Kind::kBits) {
         static_cast<uint32_t*>(params.out)[i] = RandomBits(params.seed, i);
+      } else if (params.kind == FillRandomParams::Kind::kRows) {
+        static_cast<uint32_t*>(params.out)[i] = RandomRowWord(params, i);
       } else {
         static_cast<Bf16*>(params.out)[i] = ToBf16(std::fma(
             params.radius, RandomUniform(params.seed, i), params.center));

@@ -43,7 +43,7 @@ class CpuBackend : public Backend {
   void AllReduceAddNorm(const AddNormParams& params) override;
 
   // feed_forward.cc
-  size_t ExpertBytes(int hidden, int width) const override;
+  size_t ExpertBytes(const ExpertBank& bank) const override;
   void PackExperts(const PackExpertsParams& params) override;
   void Mlp(const MlpParams& params) override;
   void Moe(const MoeParams& params) override;

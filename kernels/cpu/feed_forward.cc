@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/vectors.h"
@@ -9,43 +10,26 @@
 namespace kdtree::cpu {
 namespace {
 
-// An expert holds the codes of its three matrices, and then their scales. Gate
-// and up are interleaved, as in MlpWeights.
-struct ExpertLayout {
-  ExpertLayout(int hidden, int width)
-      : codes(int64_t{hidden} * width / 8),
-        scales(int64_t{hidden} * width / kInt4Group),
-        bytes(3 * (codes * sizeof(uint32_t) + scales * sizeof(Bf16))) {}
+// A bank holds every expert's gate_up, and then every expert's down.
+MlpWeights Stacks(const ExpertBank& bank) {
+  const Matrix gate_up = {reinterpret_cast<Bf16*>(bank.data),
+                          bank.experts * 2 * bank.width, bank.hidden,
+                          bank.format};
+  return {gate_up,
+          {reinterpret_cast<Bf16*>(bank.data + gate_up.bytes()),
+           bank.experts * bank.hidden, bank.width, bank.format}};
+}
 
-  uint32_t* Codes(const ExpertBank& bank, int expert) const {
-    return reinterpret_cast<uint32_t*>(bank.data + expert * bytes);
-  }
-  Bf16* Scales(const ExpertBank& bank, int expert) const {
-    return reinterpret_cast<Bf16*>(Codes(bank, expert) + 3 * codes);
-  }
-
-  size_t codes;   // In one matrix.
-  size_t scales;  // In one matrix.
-  size_t bytes;
-};
-
-// Packs either the codes or the scales, of which each matrix has `size`.
-template <typename T>
-void PackMatrices(const T* gate, const T* up, const T* down, size_t size,
-                  int width, T* out) {
-  const size_t row_size = size / width;
-  for (size_t i = 0; i < size; i += row_size) {
-    out = std::copy_n(gate + i, row_size, out);
-    out = std::copy_n(up + i, row_size, out);
-  }
-  std::copy_n(down, size, out);
+MlpWeights ExpertOf(const ExpertBank& bank, int expert) {
+  const auto [gate_up, down] = Stacks(bank);
+  return {HeadOf(gate_up, expert, bank.experts),
+          HeadOf(down, expert, bank.experts)};
 }
 
 float Sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
-template <typename Weight>
-Vectors FeedForward(const Weight& gate_up, const Weight& down,
-                    const Vectors& x) {
+Vectors FeedForward(const MlpWeights& weights, const Vectors& x) {
+  const auto& [gate_up, down] = weights;
   Vectors hidden = Multiply(gate_up, x);
   for (Vector& h : hidden) {
     for (int i = 0; i < down.cols; ++i) {
@@ -56,24 +40,38 @@ Vectors FeedForward(const Weight& gate_up, const Weight& down,
   return Multiply(down, hidden);
 }
 
-Vectors RunExpert(const ExpertBank& bank, int expert, const Vectors& x) {
-  const ExpertLayout layout(bank.hidden, bank.width);
-  const uint32_t* codes = layout.Codes(bank, expert);
-  const Bf16* scales = layout.Scales(bank, expert);
-  const Int4Matrix gate_up = {codes, scales, 2 * bank.width, bank.hidden};
-  const Int4Matrix down = {codes + 2 * layout.codes, scales + 2 * layout.scales,
-                           bank.hidden, bank.width};
-  return FeedForward(gate_up, down, x);
+// The experts of the best groups, in order. A tie goes to the lower group.
+std::vector<int> Eligible(const MoeWeights& weights, const Vector& keys) {
+  std::vector<int> experts = AllRows(weights.routed.experts);
+  if (weights.groups == 1) return experts;
+  const int size = weights.routed.experts / weights.groups;
+  Vector scores;
+  for (auto group = keys.begin(); group != keys.end(); group += size) {
+    float best[2];
+    std::partial_sort_copy(group, group + size, best, best + 2, std::greater());
+    scores.push_back(best[0] + best[1]);
+  }
+  std::vector<int> kept = AllRows(weights.groups);
+  std::ranges::stable_sort(kept, std::greater(),
+                           [&](int group) { return scores[group]; });
+  kept.resize(weights.top_groups);
+  std::erase_if(experts, [&](int expert) {
+    return std::ranges::count(kept, expert / size) == 0;
+  });
+  return experts;
 }
 
 void ChooseRoutes(const MoeWeights& weights, const Vector& logits,
                   std::span<Route> routes) {
-  std::vector<int> unchosen = AllRows(weights.routed.experts);
+  Vector keys(weights.routed.experts);
+  for (size_t i = 0; i < keys.size(); ++i) {
+    keys[i] = Sigmoid(logits[i]) + weights.bias[i];
+  }
+  std::vector<int> unchosen = Eligible(weights, keys);
   float total = 0;
   for (Route& route : routes) {
-    const auto best = std::ranges::max_element(unchosen, {}, [&](int expert) {
-      return Sigmoid(logits[expert]) + weights.bias[expert];
-    });
+    const auto best = std::ranges::max_element(
+        unchosen, {}, [&](int expert) { return keys[expert]; });
     route = {.expert = *best, .weight = Sigmoid(logits[*best])};
     total += route.weight;
     unchosen.erase(best);
@@ -86,20 +84,16 @@ void ChooseRoutes(const MoeWeights& weights, const Vector& logits,
 
 }  // namespace
 
-size_t CpuBackend::ExpertBytes(int hidden, int width) const {
-  return ExpertLayout(hidden, width).bytes;
+size_t CpuBackend::ExpertBytes(const ExpertBank& bank) const {
+  return size_t{2} * bank.width * RowLayout(bank.format, bank.hidden).bytes +
+         size_t{1} * bank.hidden * RowLayout(bank.format, bank.width).bytes;
 }
 
 void CpuBackend::PackExperts(const PackExpertsParams& params) {
-  const auto& [gate, up, down, first, count, bank] = params;
-  const ExpertLayout layout(bank.hidden, bank.width);
-  for (int i = 0; i < count; ++i) {
-    const size_t c = i * layout.codes;
-    PackMatrices(gate.codes + c, up.codes + c, down.codes + c, layout.codes,
-                 bank.width, layout.Codes(bank, first + i));
-    const size_t s = i * layout.scales;
-    PackMatrices(gate.scales + s, up.scales + s, down.scales + s, layout.scales,
-                 bank.width, layout.Scales(bank, first + i));
+  const MlpWeights first = ExpertOf(params.bank, params.first);
+  for (const auto matrix : {&MlpWeights::gate_up, &MlpWeights::down}) {
+    const Matrix& from = params.experts.*matrix;
+    Copy(const_cast<Bf16*>((first.*matrix).data), from.data, from.bytes());
   }
 }
 
@@ -107,7 +101,7 @@ void CpuBackend::Mlp(const MlpParams& params) {
   const auto& [gate_up, down] = params.weights;
   const std::vector<int> rows = AllRows(params.rows);
   const Vectors x = Gather(Floats(params.x), gate_up.cols, rows);
-  Scatter(FeedForward(gate_up, down, x), Floats(params.out), down.rows, rows);
+  Scatter(FeedForward(params.weights, x), Floats(params.out), down.rows, rows);
 }
 
 void CpuBackend::Moe(const MoeParams& params) {
@@ -121,8 +115,8 @@ void CpuBackend::Moe(const MoeParams& params) {
 
   const std::vector<int> rows = LiveRows(params.batch);
   const Vectors x = Gather(Floats(params.x), hidden, rows);
-  Scatter(FeedForward(weights.shared.gate_up, weights.shared.down, x),
-          terms + top_k * hidden, row_stride, rows);
+  Scatter(FeedForward(weights.shared, x), terms + top_k * hidden, row_stride,
+          rows);
 
   // Rows are grouped by expert, so that each expert is decoded once.
   struct Group {
@@ -144,7 +138,7 @@ void CpuBackend::Moe(const MoeParams& params) {
   }
   for (int expert = 0; expert < weights.routed.experts; ++expert) {
     const Group& group = groups[expert];
-    const Vectors y = RunExpert(weights.routed, expert, group.x);
+    const Vectors y = FeedForward(ExpertOf(weights.routed, expert), group.x);
     for (size_t i = 0; i < y.size(); ++i) {
       AddScaled(y[i].data(), group.weights[i], group.terms[i], hidden);
     }

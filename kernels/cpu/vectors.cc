@@ -5,63 +5,10 @@
 #include <numeric>
 
 #include "base/parallel.h"
-
-// Compiles a function a second time for AVX2. Neither version fuses or reorders
-// anything, so both give the same bits. The choice between them is made too
-// early in a program's life for ThreadSanitizer.
-#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
-#define KDTREE_VECTORIZED __attribute__((target_clones("avx2", "default")))
-#else
-#define KDTREE_VECTORIZED
-#endif
+#include "kernels/decode.h"
+#include "kernels/vectorized.h"
 
 namespace kdtree::cpu {
-namespace {
-
-constexpr int kLanes = 8;
-using Lanes [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
-using IntLanes [[gnu::vector_size(32)]] = int32_t;
-
-KDTREE_VECTORIZED void DecodeRow(const Matrix& weight, int row,
-                                 float* __restrict out) {
-  const Bf16* values = weight.data + int64_t{row} * weight.cols;
-  // At -O2, only a loop of a known length is vectorized.
-  for (int64_t first = 0; first < weight.cols; first += 32) {
-    for (int i = 0; i < 32; ++i) out[first + i] = ToFloat(values[first + i]);
-  }
-}
-
-KDTREE_VECTORIZED void DecodeRow(const Int4Matrix& weight, int row,
-                                 float* __restrict out) {
-  constexpr IntLanes kShifts = {0, 4, 8, 12, 16, 20, 24, 28};
-  const int64_t first = int64_t{row} * weight.cols;
-  for (int i = 0; i < weight.cols; i += kLanes) {
-    const auto word = static_cast<int32_t>(weight.codes[(first + i) / kLanes]);
-    const IntLanes levels = ((word >> kShifts) & 15) - 8;
-    *reinterpret_cast<Lanes*>(out + i) =
-        __builtin_convertvector(levels, Lanes) *
-        ToFloat(weight.scales[(first + i) / kInt4Group]);
-  }
-}
-
-template <typename Weight>
-Vectors MultiplyRowByRow(const Weight& weight, const Vectors& x) {
-  if (x.empty()) return {};
-  Vectors y(x.size(), Vector(weight.rows));
-  const size_t work = (x.size() + 2) * weight.cols;
-  ParallelRanges(weight.rows, work, [&](int first, int end) {
-    Vector decoded(weight.cols);
-    for (int row = first; row < end; ++row) {
-      DecodeRow(weight, row, decoded.data());
-      for (size_t i = 0; i < x.size(); ++i) {
-        y[i][row] = Dot(decoded.data(), x[i].data(), weight.cols);
-      }
-    }
-  });
-  return y;
-}
-
-}  // namespace
 
 std::vector<int> AllRows(int count) {
   std::vector<int> rows(count);
@@ -100,8 +47,10 @@ Vectors Columns(const Vectors& vectors, int first, int count) {
 }
 
 Matrix HeadOf(const Matrix& matrix, int head, int heads) {
-  const int rows = matrix.rows / heads;
-  return {matrix.data + int64_t{head} * rows * matrix.cols, rows, matrix.cols};
+  Matrix part = matrix;
+  part.rows /= heads;
+  part.data = reinterpret_cast<const Bf16*>(matrix.row(head * part.rows));
+  return part;
 }
 
 KDTREE_VECTORIZED float Dot(const float* a, const float* b, int count) {
@@ -128,11 +77,19 @@ KDTREE_VECTORIZED void AddScaled(const float* x, float scale, float* sum,
 }
 
 Vectors Multiply(const Matrix& weight, const Vectors& x) {
-  return MultiplyRowByRow(weight, x);
-}
-
-Vectors Multiply(const Int4Matrix& weight, const Vectors& x) {
-  return MultiplyRowByRow(weight, x);
+  if (x.empty()) return {};
+  Vectors y(x.size(), Vector(weight.rows));
+  const size_t work = (x.size() + 2) * weight.cols;
+  ParallelRanges(weight.rows, work, [&](int first, int end) {
+    Vector decoded(weight.cols);
+    for (int row = first; row < end; ++row) {
+      DecodeRow(weight.format, weight.row(row), weight.cols, decoded.data());
+      for (size_t i = 0; i < x.size(); ++i) {
+        y[i][row] = Dot(decoded.data(), x[i].data(), weight.cols);
+      }
+    }
+  });
+  return y;
 }
 
 void Normalize(const Norm& norm, float* x, int count) {

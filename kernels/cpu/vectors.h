@@ -43,17 +43,8 @@ Matrix HeadOf(const Matrix& matrix, int head, int heads);
 float Dot(const float* a, const float* b, int count);
 void AddScaled(const float* x, float scale, float* sum, int count);
 
-// One matrix of Int4Matrices.
-struct Int4Matrix {
-  const uint32_t* codes = nullptr;
-  const Bf16* scales = nullptr;
-  int rows = 0;
-  int cols = 0;
-};
-
 // The product of `weight` with each vector.
 Vectors Multiply(const Matrix& weight, const Vectors& x);
-Vectors Multiply(const Int4Matrix& weight, const Vectors& x);
 
 // In place.
 void Normalize(const Norm& norm, float* x, int count);

@@ -4,6 +4,8 @@
 
 namespace kdtree {
 
+size_t ForecastGpuScratchBytes(const OpLimits&, int) { return size_t{1} << 30; }
+
 int CountGpus() { return 0; }
 
 std::string DescribeGpu(int) { return "no GPU"; }

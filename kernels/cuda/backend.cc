@@ -23,8 +23,8 @@
 #include "kernels/cuda/collectives/meeting.h"
 #include "kernels/cuda/collectives/simulated_link.h"
 #include "kernels/cuda/cuda_ops.h"
+#include "kernels/cuda/expert_shape.h"
 #include "kernels/cuda/settle.h"
-#include "kernels/cuda/weights.h"
 
 namespace kdtree {
 namespace cuda {
@@ -81,8 +81,8 @@ class CudaBackend final : public CudaOps {
 
   size_t real_size() const override { return sizeof(Bf16); }
 
-  size_t ExpertBytes(int hidden, int width) const override {
-    return cuda::ExpertBytes(hidden, width);
+  size_t ExpertBytes(const ExpertBank& bank) const override {
+    return cuda::ExpertBytes(bank);
   }
 
   size_t ScratchBytes(const OpLimits& limits) const override {
@@ -271,6 +271,12 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(const CudaOptions& options) {
 
 }  // namespace
 }  // namespace cuda
+
+size_t ForecastGpuScratchBytes(const OpLimits& limits, int ranks) {
+  // The RTX PRO 6000's. Other GPUs need nearly the same.
+  const cuda::Gpu gpu = {.multiprocessors = 188, .shared_bytes = 100 << 10};
+  return cuda::Workspace(limits, gpu, ranks, nullptr).bytes;
+}
 
 int CountGpus() {
   int count = 0;

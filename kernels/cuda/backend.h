@@ -48,6 +48,10 @@ inline constexpr char kJoinAdvice[] =
 // Whether the machine has an NVIDIA driver, usable by this build or not.
 bool HasNvidiaDriver();
 
+// Backend::ScratchBytes, with no GPU. A build without CUDA allows 1 GiB, which
+// is more than the published models need with the default flags.
+size_t ForecastGpuScratchBytes(const OpLimits& limits, int ranks);
+
 // The visible GPUs; 0 if CUDA cannot be used. Takes no memory on any of them.
 int CountGpus();
 

@@ -9,11 +9,11 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/expert_shape.h"
 #include "kernels/cuda/math.cuh"
 
 namespace kdtree::cuda {
 
-inline constexpr int kPanelFeatures = 32;
 inline constexpr int kPanelColumns = 128;
 inline constexpr int kPanelGroups = kPanelColumns / kInt4Group;
 
@@ -42,28 +42,6 @@ __device__ __forceinline__ int PanelIndex(int strip, int panel, int strips,
   const int band = strip / kStagePanels * kStagePanels;
   return band * depth + panel * min(kStagePanels, strips - band) + strip - band;
 }
-
-// An expert is its gate and up matrix, with their rows interleaved, and then
-// its down matrix. Columns past the end of a matrix have a scale of zero.
-struct ExpertShape {
-  int hidden = 0;
-  int width = 0;
-
-  __host__ __device__ int up_strips() const {
-    return 2 * width / kPanelFeatures;
-  }
-  __host__ __device__ int up_depth() const { return hidden / kPanelColumns; }
-  __host__ __device__ int up_panels() const { return up_strips() * up_depth(); }
-  __host__ __device__ int down_strips() const {
-    return hidden / kPanelFeatures;
-  }
-  __host__ __device__ int down_depth() const {
-    return CeilDiv(width, kPanelColumns);
-  }
-  __host__ __device__ int panels() const {
-    return up_panels() + down_strips() * down_depth();
-  }
-};
 
 // One scale group of a strip, as Mma operands: for the lane's first two
 // features and its other two, each for the first and the second half of its

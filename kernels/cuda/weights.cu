@@ -3,7 +3,7 @@
 #include "kernels/cuda/int4.cuh"
 #include "kernels/cuda/settle.h"
 #include "kernels/cuda/weights.h"
-#include "kernels/noise.h"
+#include "kernels/random_weights.h"
 
 namespace kdtree::cuda {
 namespace {
@@ -25,7 +25,7 @@ __global__ void PackExpertsKernel(PackExpertsParams p) {
   const bool is_up = blockIdx.x < shape.up_panels();
   const int index = is_up ? blockIdx.x : blockIdx.x - shape.up_panels();
   const int depth = is_up ? shape.up_depth() : shape.down_depth();
-  const int rows = is_up ? shape.width : shape.hidden;
+  const int rows = is_up ? 2 * shape.width : shape.hidden;
   const int columns = is_up ? shape.hidden : shape.width;
   const int lane = threadIdx.x % kWarpSize;
   const int group = threadIdx.x / kWarpSize;
@@ -38,12 +38,11 @@ __global__ void PackExpertsKernel(PackExpertsParams p) {
   for (int i = 0; i < 4; ++i) {
     if (column >= columns) break;
     const int feature = index / depth * kPanelFeatures + lane / 4 * 4 + i;
-    const Int4Matrices from = !is_up ? p.down : i % 2 == 0 ? p.gate : p.up;
-    const int64_t element =
-        (int64_t{expert} * rows + (is_up ? feature / 2 : feature)) * columns +
-        column;
-    codes[i] = PairNibbles(from.codes[element / 8]);
-    scales[i] = from.scales[element / kInt4Group].bits;
+    const Matrix& from = is_up ? p.experts.gate_up : p.experts.down;
+    const std::byte* row = from.row(int64_t{expert} * rows + feature);
+    codes[i] = PairNibbles(Load<uint32_t>(row + column / 2));
+    scales[i] = Load<uint16_t>(row + from.layout().scales +
+                               column / kInt4Group * sizeof(Bf16));
   }
   const int place = is_up
                         ? index
@@ -66,6 +65,8 @@ __global__ void FillRandomKernel(FillRandomParams p) {
        i += stride) {
     if (p.kind == FillRandomParams::Kind::kBits) {
       static_cast<uint32_t*>(p.out)[i] = RandomBits(p.seed, i);
+    } else if (p.kind == FillRandomParams::Kind::kRows) {
+      static_cast<uint32_t*>(p.out)[i] = RandomRowWord(p, i);
     } else {
       static_cast<Bf16*>(p.out)[i] =
           Narrow(fmaf(p.radius, RandomUniform(p.seed, i), p.center));
@@ -74,10 +75,6 @@ __global__ void FillRandomKernel(FillRandomParams p) {
 }
 
 }  // namespace
-
-size_t ExpertBytes(int hidden, int width) {
-  return ExpertShape{hidden, width}.panels() * sizeof(Int4Panel);
-}
 
 void PackExperts(Queue& queue, const PackExpertsParams& params) {
   const dim3 blocks(ExpertShape{params.bank.hidden, params.bank.width}.panels(),

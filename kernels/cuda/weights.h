@@ -1,14 +1,10 @@
 // The launchers of the ops that prepare weights.
 #pragma once
 
-#include <cstddef>
-
 #include "kernels/cuda/queue.h"
 #include "kernels/ops.h"
 
 namespace kdtree::cuda {
-
-size_t ExpertBytes(int hidden, int width);
 
 void PackExperts(Queue& queue, const PackExpertsParams& params);
 void FillRandom(Queue& queue, const FillRandomParams& params);

@@ -38,7 +38,7 @@ struct FakeTensor {
 using FakeTensors = std::map<std::string, FakeTensor>;
 
 struct Lister {
-  void operator()(const Bf16Entry& entry) {
+  void operator()(const MatrixEntry& entry) {
     for (const Mosaic::Tile& tile : entry.mosaic.tiles) {
       std::vector shape = {tile.slice.tensor_rows, tile.slice.tensor_cols};
       std::erase(shape, 0);
@@ -51,11 +51,12 @@ struct Lister {
   }
 
   void operator()(const ExpertsEntry& entry) {
-    const auto& [gate, up, down] = entry.slices;
     for (int expert = 0; expert < entry.bank.experts; ++expert) {
-      for (const Slice* slice : {&gate, &up, &down}) {
-        const std::string name = absl::StrFormat(
-            "%s%s%d.%s", prefix, entry.prefix, expert, slice->tensor);
+      for (const Slice* slice :
+           {&entry.gate_up.tiles[0].slice, &entry.gate_up.tiles[1].slice,
+            &entry.down.tiles[0].slice}) {
+        const std::string name =
+            prefix + entry.PrefixOf(expert) + slice->tensor;
         const int rows = slice->tensor_rows;
         const int cols = slice->tensor_cols;
         tensors[name + "_packed"] = {"I32", {rows, cols / 8}};

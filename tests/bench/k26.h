@@ -31,7 +31,8 @@ inline TargetConfig K26Target() {
           .rms_norm_eps = 1e-5F,
           .routed_scaling_factor = 2.827F,
           .norm_topk_prob = true,
-          .rope = K26Rope()};
+          .rope = K26Rope(),
+          .quantization = Quantization(Format::kInt4)};
 }
 
 // Only tokens in this rank's slice of the vocabulary have an embedding.

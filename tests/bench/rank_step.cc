@@ -71,7 +71,9 @@ absl::StatusOr<double> FloorSeconds(const Backend& backend,
   const TargetConfig& model = spec.target;
   ASSIGN_OR_RETURN(const RankMemory memory, Rank::Measure(backend, spec));
   const auto expert = static_cast<double>(backend.ExpertBytes(
-      model.hidden_size, kRankOfEight.Of(model.moe_intermediate_size).count));
+      {.hidden = model.hidden_size,
+       .width = spec.shard.Of(model.moe_intermediate_size).count,
+       .format = model.quantization.format()}));
   const double idle_experts =
       (model.n_routed_experts - experts) *
       (model.num_hidden_layers - model.first_k_dense_replace);

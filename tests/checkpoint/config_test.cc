@@ -158,7 +158,6 @@ TEST_F(ConfigTest, RefusesAnUnsupportedTargetByKeyAndValue) {
       {R"({"hidden_size": 8320})", "hidden_size is 8320"},
       {R"({"num_hidden_layers": 2.5})", "num_hidden_layers is 2.5"},
       {R"({"vocab_size": 4294968296})", "vocab_size is 4294968296"},
-      {R"({"q_lora_rank": null})", "q_lora_rank is missing"},
       {R"({"q_lora_rank": 64})", "q_lora_rank is 64"},
       {R"({"kv_lora_rank": 256})", "kv_lora_rank is 256"},
       {R"({"qk_nope_head_dim": 64})", "qk_nope_head_dim is 64"},
@@ -169,7 +168,11 @@ TEST_F(ConfigTest, RefusesAnUnsupportedTargetByKeyAndValue) {
       {R"({"n_routed_experts": 4})", "num_experts_per_tok is 6"},
       {R"({"num_experts_per_tok": 9})", "num_experts_per_tok is 9"},
       {R"({"first_k_dense_replace": 5})", "first_k_dense_replace is 5"},
-      {R"({"n_group": 8})", "n_group is 8"},
+      {R"({"n_group": 3})", "n_group is 3"},
+      {R"({"n_group": 16})", "n_group is 16"},
+      {R"({"n_group": 8})", "topk_group is missing"},
+      {R"({"n_group": 8, "topk_group": 2})", "topk_group is 2"},
+      {R"({"index_topk": 2048})", "index_topk is 2048"},
       {R"({"n_group": []})", "n_group is []"},
       {R"({"scoring_func": "softmax"})", R"(scoring_func is "softmax")"},
       {R"({"topk_method": "greedy"})", R"(topk_method is "greedy")"},
@@ -185,7 +188,21 @@ TEST_F(ConfigTest, RefusesAnUnsupportedTargetByKeyAndValue) {
        R"(rope_scaling.type is "linear")"},
       {R"({"rope_scaling": {"type": "yarn"}})",
        "rope_scaling.factor is missing"},
-      {R"({"quantization_config": null})", "quantization_config is missing"},
+      {R"({"quantization_config": {"quant_method": "awq"}})",
+       R"(quant_method is "awq")"},
+      {R"({"quantization_config": {"quant_method": "fp8"}})",
+       "weight_block_size is missing"},
+      {R"({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}})",
+       R"(fmt is "e5m2")"},
+      {R"({"quantization_config":
+           {"quant_method": "fp8", "weight_block_size": [1, 128]}})",
+       "weight_block_size is [1,128]"},
+      {R"({"quantization_config":
+           {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}})",
+       R"(quant_algo is "NVFP4_AWQ")"},
+      {R"({"quantization_config":
+           {"quant_method": "modelopt", "quant_algo": "NVFP4"}})",
+       R"(weights.type is "int")"},
       {R"({"quantization_config": {"format": "mxfp4-pack-quantized"}})",
        R"(quantization_config.format is "mxfp4-pack-quantized")"},
       {R"({"quantization_config": {"config_groups": {"g": null}}})",
@@ -327,23 +344,37 @@ TEST(PublishedConfigTest, LoadsTheInt4Models) {
   }
 }
 
-TEST(PublishedConfigTest, RefusesTheOthersByName) {
+TEST(PublishedConfigTest, ForecastsEachMatrixsFormat) {
   SKIP_WITHOUT_CONFORMANCE_DATA();
-  const std::map<std::string, std::string> messages = {
-      {"DeepSeek-V3", R"(quant_method is "fp8")"},
-      {"DeepSeek-V3.1", R"(quant_method is "fp8")"},
-      {"DeepSeek-V3.2", R"(model_type is "deepseek_v32")"},
-      {"Kimi-K2-Instruct", R"(quant_method is "fp8")"},
-      {"Kimi-K2-Instruct-0905", R"(quant_method is "fp8")"},
-      {"Kimi-K2.5-NVFP4", R"(quant_method is "modelopt")"},
-      {"Kimi-K2.6-NVFP4", R"(quant_method is "modelopt")"},
-      {"Kimi-K2.7-Code-NVFP4", R"(quant_method is "modelopt")"},
-      {"Kimi-K3", R"(model_type is "kimi_k3")"},
+  using enum Format;
+  // Of attention, the dense layer, a shared expert and a routed one.
+  const std::map<std::string, std::vector<Format>> formats = {
+      {"DeepSeek-V3", {kFp8, kFp8, kFp8, kFp8}},
+      {"DeepSeek-V3.1", {kFp8, kFp8, kFp8, kFp8}},
+      {"Kimi-K2-Instruct", {kFp8, kFp8, kFp8, kFp8}},
+      {"Kimi-K2-Instruct-0905", {kFp8, kFp8, kFp8, kFp8}},
+      {"Kimi-K2.6", {kBf16, kBf16, kBf16, kInt4}},
+      {"Kimi-K2.5-NVFP4", {kBf16, kNvfp4, kNvfp4, kNvfp4}},
+      {"Kimi-K2.6-NVFP4", {kBf16, kBf16, kBf16, kNvfp4}},
+      {"Kimi-K2.7-Code-NVFP4", {kBf16, kBf16, kBf16, kNvfp4}},
   };
-  for (const auto& [name, message] : messages) {
-    EXPECT_THAT(LoadTargetConfig(ConformanceData() / "configs" / name),
-                FailsWith(message))
-        << name;
+  for (const auto& [name, want] : formats) {
+    SCOPED_TRACE(name);
+    ASSERT_OK_AND_ASSIGN(
+        const TargetConfig config,
+        LoadTargetConfig(ConformanceData() / "configs" / name));
+    std::vector<Format> got;
+    for (const std::string module :
+         {"10.self_attn.kv_a_proj_with_mqa", "0.mlp.up_proj",
+          "10.mlp.shared_experts.up_proj", "10.mlp.experts.0.up_proj"}) {
+      got.push_back(
+          config.quantization.Of("model.layers." + module + ".weight"));
+    }
+    EXPECT_EQ(got, want);
+    EXPECT_EQ(config.quantization.Of("model.layers.10.mlp.gate.weight"), kBf16);
+    EXPECT_EQ(config.quantization.Of("lm_head.weight"), kBf16);
+    EXPECT_TRUE(config.rope.yarn.has_value());
+    EXPECT_EQ(config.topk_group, name.starts_with("DeepSeek") ? 4 : 1);
   }
 }
 

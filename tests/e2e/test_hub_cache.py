@@ -59,6 +59,20 @@ def test_an_absent_name_gets_the_download_command(flag, cache, serve):
     assert not any(cache.iterdir())
 
 
+def test_a_snapshot_without_weights_serves_only_a_dry_run(cache, serve):
+    for file in add_to_cache(cache, "example/tiny-kimi", TARGET).glob("model*"):
+        file.unlink()
+    with serve(model="example/tiny-kimi") as server:
+        assert server.wait_for_exit() == 2
+        assert "has no weights" in server.log
+        assert "  hf download example/tiny-kimi" in server.log.splitlines()
+    with serve(model="example/tiny-kimi", device="auto", dry_run=True) as server:
+        assert server.wait_for_exit() == 0
+    with serve(model="example/absent", device="auto", dry_run=True) as server:
+        assert server.wait_for_exit() == 2
+        assert "  hf download example/absent config.json" in server.log.splitlines()
+
+
 def test_a_shard_whose_blob_is_missing_is_named(cache, serve):
     shard = max(add_to_cache(cache, "example/tiny-kimi", TARGET).glob("*.safetensors"))
     shard.resolve().unlink()

@@ -1,10 +1,8 @@
 #include <iostream>
 
+#include "engine/dry_run.h"
 #include "engine/start.h"
-#include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda/backend.h"
-#include "kernels/cuda/weights.h"
-#include "kernels/cuda/workspace.h"
 #include "tests/bench/k26.h"
 #include "tests/testing.h"
 
@@ -14,30 +12,9 @@ namespace {
 constexpr size_t kMiB = size_t{1} << 20;
 constexpr size_t kCardBytes = 97'252 * kMiB;
 
-// Allowances for what the plan does not count. The CUDA context and the links
-// between ranks take theirs before it is made. Graphs, cuBLAS's code and the
-// rest of NCCL's buffers come after, and must fit in what it leaves.
-constexpr size_t kTakenBefore = 1280 * kMiB;
+// Graphs, cuBLAS's code and the rest of NCCL's buffers come after the plan, and
+// must fit in what it leaves.
 constexpr size_t kTakenAfter = 1280 * kMiB;
-
-// Has the CUDA back end's sizes, and runs nothing.
-class RtxPro6000 final : public cpu::CpuBackend {
- public:
-  RtxPro6000() : CpuBackend(nullptr) {}
-
-  std::string name() const override { return "RTX PRO 6000"; }
-  MemoryInfo memory() const override {
-    return {.free = kCardBytes - kTakenBefore, .total = kCardBytes};
-  }
-  size_t real_size() const override { return sizeof(Bf16); }
-  size_t ExpertBytes(int hidden, int width) const override {
-    return cuda::ExpertBytes(hidden, width);
-  }
-  size_t ScratchBytes(const OpLimits& limits) const override {
-    const cuda::Gpu gpu = {.multiprocessors = 188, .shared_bytes = 100 << 10};
-    return cuda::Workspace(limits, gpu, kRankOfEight.ranks, nullptr).bytes;
-  }
-};
 
 TEST(K26PlanTest, EightCardsHoldTheDrafterAndTheFullContextByDefault) {
   const EngineOptions options = {.draft_model = "drafter"};
@@ -45,12 +22,12 @@ TEST(K26PlanTest, EightCardsHoldTheDrafterAndTheFullContextByDefault) {
       const RankSpec spec,
       ChooseSpec(options, K26Target(), K26Drafter(), kRankOfEight));
   ASSERT_OK_AND_ASSIGN(const MemoryPlan plan,
-                       FitToDevice(options, RtxPro6000(), spec));
+                       FitToDevice(options, *ImagineGpu(kCardBytes, 8), spec));
   std::cout << Describe(plan) << '\n';
   EXPECT_GT(plan.memory.drafter, 0);
   EXPECT_EQ(plan.max_model_len, 262'144);
   EXPECT_GE(plan.pages * kPageTokens, 262'144);
-  EXPECT_LE(kTakenBefore + plan.memory.Total(plan.pages) + kTakenAfter,
+  EXPECT_LE(kGpuOverheadBytes + plan.memory.Total(plan.pages) + kTakenAfter,
             kCardBytes);
 }
 
@@ -61,7 +38,7 @@ TEST(K26PlanTest, OneRankAllocatesWithinThePlan) {
   ASSERT_OK_AND_ASSIGN(RankSpec spec, ChooseSpec(options, K26Target(),
                                                  K26Drafter(), kRankOfEight));
   ASSERT_OK_AND_ASSIGN(const MemoryPlan plan,
-                       FitToDevice(options, RtxPro6000(), spec));
+                       FitToDevice(options, *ImagineGpu(kCardBytes, 8), spec));
   spec.limits.pages_per_slot = plan.max_model_len / kPageTokens;
   const size_t planned = plan.memory.Total(plan.pages);
 

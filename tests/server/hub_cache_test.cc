@@ -43,12 +43,14 @@ class HubCacheTest : public testing::Test {
   fs::path Download(const fs::path& root, const std::string& commit = "abc1") {
     fs::path snapshot = root / kRepository / "snapshots" / commit;
     dir_.Write(snapshot / "config.json", "{}");
+    dir_.Write(snapshot / "model.safetensors", "");
     dir_.Write(root / kRepository / "refs/main", commit);
     return snapshot;
   }
 
   static fs::path Found() {
-    const absl::StatusOr<fs::path> folder = FindModelFolder(kName);
+    const absl::StatusOr<fs::path> folder =
+        FindModelFolder(kName, Needed::kWeights);
     EXPECT_EQ(folder.status(), absl::OkStatus());
     return folder.value_or("");
   }
@@ -61,7 +63,8 @@ class HubCacheTest : public testing::Test {
 };
 
 TEST_F(HubCacheTest, EachVariableOverridesTheOnesBefore) {
-  EXPECT_THAT(FindModelFolder(kName), FailsWith("HF_HUB_CACHE"));
+  EXPECT_THAT(FindModelFolder(kName, Needed::kWeights),
+              FailsWith("HF_HUB_CACHE"));
   setenv("HOME", "a", 1);
   const fs::path at_home = Download("a/.cache/huggingface/hub");
   EXPECT_EQ(Found(), at_home);
@@ -72,7 +75,8 @@ TEST_F(HubCacheTest, EachVariableOverridesTheOnesBefore) {
   const fs::path in_hf_home = Download("c/hub");
   EXPECT_EQ(Found(), in_hf_home);
   setenv("HF_HUB_CACHE", "d", 1);
-  EXPECT_THAT(FindModelFolder(kName), FailsWith("d/models--owner"));
+  EXPECT_THAT(FindModelFolder(kName, Needed::kWeights),
+              FailsWith("d/models--owner"));
   const fs::path in_hub_cache = Download("d");
   EXPECT_EQ(Found(), in_hub_cache);
   setenv("HF_HUB_CACHE", "", 1);
@@ -103,7 +107,7 @@ TEST_F(HubCacheTest, ABrokenEntryGetsItsCauseAndTheDownloadCommand) {
                                    {"def2", "snapshots/def2 is missing"}}) {
     dir_.Write(fs::path("hub") / kRepository / "refs/main", ref);
     EXPECT_THAT(
-        FindModelFolder(kName),
+        FindModelFolder(kName, Needed::kWeights),
         AllOf(FailsWith(cause), FailsWith("hf download owner/Kimi-K2.6")));
   }
 }
@@ -111,8 +115,9 @@ TEST_F(HubCacheTest, ABrokenEntryGetsItsCauseAndTheDownloadCommand) {
 TEST_F(HubCacheTest, WhatCannotBeANameGetsNoDownloadCommand) {
   for (const char* model :
        {"", "kimi", "/kimi", "./kimi", "../kimi", "a/b/c", "a/", "a/b c"}) {
-    EXPECT_THAT(FindModelFolder(model), AllOf(FailsWith("neither a folder"),
-                                              Not(FailsWith("hf download"))))
+    EXPECT_THAT(
+        FindModelFolder(model, Needed::kWeights),
+        AllOf(FailsWith("neither a folder"), Not(FailsWith("hf download"))))
         << model;
   }
 }
