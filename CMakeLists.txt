@@ -37,6 +37,7 @@ add_subdirectory(engine)
 add_subdirectory(proto)
 add_subdirectory(server)
 add_subdirectory(client)
+add_subdirectory(packaging)
 
 if(KDTREE_TESTS)
   enable_testing()

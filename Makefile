@@ -1,6 +1,7 @@
 # make build   Install what is missing, and build the programs into build/bin.
 # make run     Build, then serve examples/tiny-kimi.
 # make test    Build everything, then run the unit and end-to-end tests.
+# make package Build a Debian package into build/package.
 # make lint    Check format, lint and types.
 # make check-kernels  Check the sm_100 and sm_120 code for faults that Hopper hides.
 # make gpu-test       Build everything, then run the tests that need a GPU.
@@ -32,12 +33,17 @@ RUN_ARGS := $(if $(filter --device%,$(SERVER_ARGS)),,--device $(RUN_DEVICE)) $(S
 VENV := .venv/installed
 SOURCE_DIRS := base client engine kernels server tests
 
-.PHONY: build run test gpu-test lint check-kernels configure
+.PHONY: build package run test gpu-test lint check-kernels configure
 # Ninja does the parallel work, and the environment must precede `configure`.
 .NOTPARALLEL:
 
 build: configure
 	cmake --build $(BUILD_DIR) --target server/all client/all tests/bench/all
+
+package: configure
+	scripts/install-deps.sh package
+	cmake --build $(BUILD_DIR) --target kdtree-server kdtree
+	cpack --config $(BUILD_DIR)/CPackConfig.cmake
 
 run: configure
 	cmake --build $(BUILD_DIR) --target kdtree-server kdtree
@@ -74,7 +80,7 @@ configure:
 	  -DKDTREE_CUDA=$(KDTREE_CUDA) $(CUDA_ARGS) $(CMAKE_ARGS)
 
 $(VENV): requirements-dev.txt
-	scripts/install-deps.sh test
+	scripts/install-deps.sh test package
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet --requirement $<
 	touch $@

@@ -2,7 +2,7 @@ add_library(kdtree_base INTERFACE)
 target_link_libraries(kdtree_base INTERFACE absl::status absl::statusor absl::strings absl::str_format)
 
 add_library(kdtree_files STATIC api_key_source.cc file.cc json.cc mapped_file.cc settings.cc)
-target_link_libraries(kdtree_files PUBLIC kdtree_base nlohmann_json::nlohmann_json)
+target_link_libraries(kdtree_files PUBLIC kdtree_base $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 find_package(OpenSSL 3 REQUIRED)
 add_library(kdtree_tls STATIC tls.cc)

@@ -1,7 +1,7 @@
 find_package(CLI11 REQUIRED)
 
 add_library(kdtree_client STATIC client.cc)
-target_link_libraries(kdtree_client PUBLIC kdtree_base kdtree_proto)
+target_link_libraries(kdtree_client PUBLIC kdtree_base kdtree_proto kdtree_tls)
 
 add_library(kdtree_commands STATIC chat.cc commands.cc terminal.cc)
 target_link_libraries(kdtree_commands PUBLIC kdtree_client PRIVATE absl::cleanup)

@@ -20,7 +20,7 @@ function(kdtree_protocol library name descriptors)
     VERBATIM)
 
   add_library(${library} STATIC ${generated})
-  target_include_directories(${library} SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+  target_include_directories(${library} SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
   target_link_libraries(${library} PUBLIC gRPC::grpc++ gRPC::grpc++_reflection protobuf::libprotobuf)
 endfunction()
 

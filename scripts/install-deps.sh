@@ -2,7 +2,7 @@
 # Installs whatever is missing from the named groups of packages, on Debian 12,
 # Ubuntu 24.04 or later. With nothing missing it needs neither root nor a network.
 #
-# Usage: scripts/install-deps.sh [build] [cuda] [test] [lint]
+# Usage: scripts/install-deps.sh [build] [cuda] [package] [test] [lint]
 set -euo pipefail
 
 source /etc/os-release
@@ -17,7 +17,8 @@ declare -A packages=(
            libgrpc++-dev libgtest-dev libpcre2-dev libprotobuf-dev libspdlog-dev libssl-dev
            libsystemd-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
            protobuf-compiler-grpc"
-  [test]="python3 python3-venv"
+  [package]="dpkg-dev file"
+  [test]="python3 python3-venv systemd"
   [lint]="clang-format clang-tidy"
 )
 # NVIDIA offers 13.0, which is the tested version, only for the older releases.
@@ -97,9 +98,9 @@ wanted=()
 cuda=false
 for group in "${@:-build}"; do
   case $group in
-    build | test | lint) wanted+=(${packages[$group]}) ;;
+    build | package | test | lint) wanted+=(${packages[$group]}) ;;
     cuda) cuda=true ;;
-    *) fail "Unknown group '$group'. Usage: $0 [build] [cuda] [test] [lint]" ;;
+    *) fail "Unknown group '$group'. Usage: $0 [build] [cuda] [package] [test] [lint]" ;;
   esac
 done
 

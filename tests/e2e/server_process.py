@@ -4,6 +4,7 @@ import re
 import subprocess
 import threading
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 from api import Client
@@ -16,15 +17,15 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 128, "kv_cache_tokens": 40
 
 
 class Server:
-    """Starts at once and loads in the background. Each keyword is a flag."""
+    """Starts at once and loads in the background. Each other keyword is a flag."""
 
-    def __init__(self, **flags: object) -> None:
+    def __init__(self, program: Path = BIN / "kdtree-server", **flags: object) -> None:
         arguments = [
             f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
             for name, value in {"grpc_port": 0, "http_port": 0, **flags}.items()
         ]
         self.process = subprocess.Popen(
-            [BIN / "kdtree-server", *arguments],
+            [program, *arguments],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
