@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <deque>
 #include <functional>
 #include <utility>
 
@@ -31,12 +32,6 @@ using Context = grpc::CallbackServerContext;
 // How long a stopping server lets clients take their last bytes and hang up.
 constexpr std::chrono::milliseconds kLinger(250);
 
-// Abseil and gRPC number their codes alike.
-grpc::Status ToGrpc(const absl::Status& status) {
-  return {static_cast<grpc::StatusCode>(status.code()),
-          std::string(status.message())};
-}
-
 template <typename Message>
 absl::StatusOr<Message> Parse(Bytes bytes) {
   Message message;
@@ -49,21 +44,6 @@ absl::StatusOr<Message> Parse(Bytes bytes) {
   return message;
 }
 
-// Serialises `response` into `bytes`, or returns its error.
-template <typename Message>
-grpc::Status Serialize(const absl::StatusOr<Message>& response, Bytes& bytes) {
-  if (!response.ok()) return ToGrpc(response.status());
-  bytes.Clear();
-  bool owned = false;
-  return grpc::SerializationTraits<Message>::Serialize(*response, &bytes,
-                                                       &owned);
-}
-
-grpc::Status Serialize(const absl::StatusOr<Delta>& delta, Bytes& bytes) {
-  if (!delta.ok()) return ToGrpc(delta.status());
-  return Serialize<v1::GenerateResponse>(ToProto(*delta), bytes);
-}
-
 // Empty if the client did not send it.
 std::string Header(const Context& context, const char* name) {
   const auto found = context.client_metadata().find(name);
@@ -71,100 +51,105 @@ std::string Header(const Context& context, const char* name) {
   return {found->second.data(), found->second.size()};
 }
 
-std::shared_ptr<RequestRecord> StartRecord(Context& context,
-                                           const char* method) {
-  auto record = std::make_shared<RequestRecord>(
-      RequestRecord::Arrival{.protocol = "grpc",
-                             .peer = context.peer(),
-                             .route = method,
-                             .id = Header(context, kRequestIdHeader)});
-  context.AddInitialMetadata(kRequestIdHeader, record->id());
-  return record;
-}
+// What the calls of one server share.
+struct Shared {
+  const ApiKeys api_keys;
+  std::atomic<int> open_calls = 0;
+  Intake intake;
+};
 
-// What Generate and Stream share. gRPC wants Finish exactly once, even after a
-// cancel, and frees the call soon after. So only the relay's final Send
-// finishes a call, and all else that would end it goes through the relay.
-template <typename Reactor>
-class GenerationCall : public Reactor {
+// Takes one request, and answers it. To gRPC every call is a two-way stream of
+// bytes, which looks the same on the wire. Otherwise gRPC would buffer a
+// stranger's request before we saw its key, keep it until the call ended, parse
+// it on its own threads, and answer a malformed one with UNIMPLEMENTED.
+class Call : public grpc::ServerBidiReactor<Bytes, Bytes> {
  public:
-  GenerationCall(Context& context, const char* method, Relay::Mode mode,
-                 WorkerPool& senders, std::atomic<int>& open_calls)
-      : context_(context),
-        open_calls_(open_calls),
-        record_(StartRecord(context, method)),
-        relay_(std::make_shared<Relay>(
-            mode, senders, std::bind_front(&GenerationCall::Send, this),
-            record_)) {
-    ++open_calls_;
+  Call(Shared& shared, Context& context, const char* method)
+      : shared_(shared),
+        context_(context),
+        record_(std::make_shared<RequestRecord>(
+            RequestRecord::Arrival{.protocol = "grpc",
+                                   .peer = context.peer(),
+                                   .route = method,
+                                   .id = Header(context, kRequestIdHeader)})) {
+    ++shared_.open_calls;
+    context.AddInitialMetadata(kRequestIdHeader, record_->id());
   }
 
-  const std::shared_ptr<Relay>& relay() const { return relay_; }
+  void Begin() {
+    const absl::Status allowed = CheckClient();
+    allowed.ok() ? StartRead(&request_) : Refuse(allowed);
+  }
 
-  // gRPC reports an expired deadline as a cancel too.
-  void OnCancel() final {
-    relay_->Cancel(std::chrono::system_clock::now() >= context_.deadline()
-                       ? absl::DeadlineExceededError("the deadline passed")
-                       : absl::CancelledError("the call was cancelled"));
+  // The call may finish meanwhile, but gRPC holds OnDone until this returns.
+  void OnReadDone(bool ok) final {
+    if (!ok) return Refuse(WhyCancelled());
+    const absl::Status admitted =
+        intake().Admit(request_.Length(), Reader(request_));
+    request_.Clear();
+    if (!admitted.ok()) Refuse(admitted);
   }
 
   void OnDone() final {
     record_->End();
-    --open_calls_;
+    --shared_.open_calls;
     delete this;
   }
 
- private:
-  virtual void Send(const absl::StatusOr<Delta>& delta) = 0;
+ protected:
+  Intake& intake() const { return shared_.intake; }
+  const Context& context() const { return context_; }
+  const std::shared_ptr<RequestRecord>& record() const { return record_; }
 
-  const Context& context_;
-  std::atomic<int>& open_calls_;
-  const std::shared_ptr<RequestRecord> record_;
-  const std::shared_ptr<Relay> relay_;
-};
-
-class GenerateCall final : public GenerationCall<grpc::ServerUnaryReactor> {
- public:
-  GenerateCall(Context& context, WorkerPool& senders,
-               std::atomic<int>& open_calls, Bytes& response)
-      : GenerationCall(context, "Generate", Relay::Mode::kWhole, senders,
-                       open_calls),
-        response_(response) {}
-
- private:
-  void Send(const absl::StatusOr<Delta>& delta) override {
-    Finish(Serialize(delta, response_));
+  // gRPC reports an expired deadline as a cancel too.
+  absl::Status WhyCancelled() const {
+    return std::chrono::system_clock::now() >= context_.deadline()
+               ? absl::DeadlineExceededError("the deadline passed")
+               : absl::CancelledError("the call was cancelled");
   }
 
-  Bytes& response_;
-};
-
-class StreamCall final
-    : public GenerationCall<grpc::ServerWriteReactor<Bytes>> {
- public:
-  StreamCall(Context& context, WorkerPool& senders,
-             std::atomic<int>& open_calls)
-      : GenerationCall(context, "Stream", Relay::Mode::kStream, senders,
-                       open_calls) {}
-
-  void OnWriteDone(bool ok) override {
-    // Sent may lead to Finish, but gRPC holds OnDone until this has returned.
-    if (!ok) OnCancel();
-    relay()->Sent();
+  // gRPC wants one of these to finish the call exactly once, even after a
+  // cancel, and frees the call soon after.
+  void Fail(const absl::Status& error) {
+    record_->NoteFailure(error.code());
+    // Abseil and gRPC number their codes alike.
+    Finish({static_cast<grpc::StatusCode>(error.code()),
+            std::string(error.message())});
   }
 
- private:
-  void Send(const absl::StatusOr<Delta>& delta) override {
-    const grpc::Status status = Serialize(delta, writing_);
-    if (!status.ok()) {
-      Finish(status);
-    } else if (delta->finish) {
+  template <typename Message>
+  void Write(const Message& message, bool last) {
+    writing_.Clear();
+    bool owned = false;
+    if (!grpc::SerializationTraits<Message>::Serialize(message, &writing_,
+                                                       &owned)
+             .ok()) {
+      Fail(absl::InternalError("the answer cannot be serialised"));
+    } else if (last) {
       StartWriteAndFinish(&writing_, {}, grpc::Status::OK);
     } else {
       StartWrite(&writing_);
     }
   }
 
+ private:
+  // Just one of these runs: the task that reads `request`, or Refuse.
+  virtual std::function<void()> Reader(const Bytes& request) = 0;
+  virtual void Refuse(const absl::Status& why) = 0;
+
+  absl::Status CheckClient() const {
+    // With TLS, a browser speaks HTTP/2 and so could reach this port too.
+    if (!Header(context_, "origin").empty()) {
+      return absl::PermissionDeniedError(
+          "origin: requests from web pages are refused");
+    }
+    return shared_.api_keys.Check(Header(context_, "authorization"));
+  }
+
+  Shared& shared_;
+  const Context& context_;
+  const std::shared_ptr<RequestRecord> record_;
+  Bytes request_;
   Bytes writing_;
 };
 
@@ -174,135 +159,135 @@ absl::StatusOr<Request> ReadGenerateRequest(const Bytes& bytes,
   return Validate(FromProto(std::move(message)), engine);
 }
 
-// Every method takes bytes. With typed methods, gRPC would parse a request of
-// any size on its own threads, and answer a malformed one with UNIMPLEMENTED.
-using RawService = v1::Inference::WithRawCallbackMethod_Generate<
-    v1::Inference::WithRawCallbackMethod_Stream<
-        v1::Inference::WithRawCallbackMethod_Tokenize<
-            v1::Inference::WithRawCallbackMethod_Detokenize<
-                v1::Inference::WithRawCallbackMethod_GetModelInfo<
-                    v1::Inference::Service>>>>>;
-
-class InferenceService final : public RawService {
+// Generate and Stream. Only the relay's final Send finishes the call, and all
+// else that would end it goes through the relay.
+class GenerationCall final : public Call {
  public:
-  explicit InferenceService(ApiKeys api_keys)
-      : api_keys_(std::move(api_keys)) {}
+  GenerationCall(Shared& shared, Context& context, const char* method,
+                 Relay::Mode mode)
+      : Call(shared, context, method),
+        relay_(std::make_shared<Relay>(
+            mode, intake().senders(),
+            std::bind_front(&GenerationCall::Send, this), record())) {}
 
-  Intake& intake() { return intake_; }
-  int open_generations() const { return open_generations_; }
+  void OnCancel() override { Refuse(WhyCancelled()); }
 
-  grpc::ServerUnaryReactor* Generate(Context* context, const Bytes* request,
-                                     Bytes* response) override {
-    auto* call = new GenerateCall(*context, intake_.senders(),
-                                  open_generations_, *response);
-    StartGeneration(*context, *request, call->relay());
-    return call;
-  }
-
-  grpc::ServerWriteReactor<Bytes>* Stream(Context* context,
-                                          const Bytes* request) override {
-    auto* call = new StreamCall(*context, intake_.senders(), open_generations_);
-    StartGeneration(*context, *request, call->relay());
-    return call;
-  }
-
-  grpc::ServerUnaryReactor* Tokenize(Context* context, const Bytes* request,
-                                     Bytes* response) override {
-    return Answer("Tokenize", context, request, response,
-                  &InferenceService::ToTokens);
-  }
-
-  grpc::ServerUnaryReactor* Detokenize(Context* context, const Bytes* request,
-                                       Bytes* response) override {
-    return Answer("Detokenize", context, request, response,
-                  &InferenceService::ToText);
-  }
-
-  grpc::ServerUnaryReactor* GetModelInfo(Context* context, const Bytes* request,
-                                         Bytes* response) override {
-    return Answer("GetModelInfo", context, request, response,
-                  &InferenceService::Describe);
+  void OnWriteDone(bool ok) override {
+    if (!ok) OnCancel();
+    relay_->Sent();
   }
 
  private:
-  // Every call comes through here, before its request is parsed or queued.
-  absl::Status Admit(const Context& context, const Bytes& request,
-                     std::function<void()> task) {
-    // With TLS, a browser speaks HTTP/2 and so could reach this port too.
-    if (!Header(context, "origin").empty()) {
-      return absl::PermissionDeniedError(
-          "origin: requests from web pages are refused");
-    }
-    RETURN_IF_ERROR(api_keys_.Check(Header(context, "authorization")));
-    return intake_.Admit(request.Length(), std::move(task));
-  }
-
-  // A cancelled call may be gone before its turn, so the task has its own
-  // reference to the bytes.
-  void StartGeneration(const Context& context, const Bytes& bytes,
-                       const std::shared_ptr<Relay>& relay) {
-    const absl::Status admitted = Admit(context, bytes, [this, bytes, relay] {
+  // A cancelled call may be gone before the task has its turn.
+  std::function<void()> Reader(const Bytes& bytes) override {
+    return [&intake = intake(), bytes, relay = relay_] {
       if (relay->ended()) return;
       absl::StatusOr<Request> request =
-          ReadGenerateRequest(bytes, intake_.engine());
+          ReadGenerateRequest(bytes, intake.engine());
       if (!request.ok()) return relay->Cancel(request.status());
-      relay->Start(intake_.engine(), *std::move(request));
-    });
-    if (!admitted.ok()) relay->Cancel(admitted);
-  }
-
-  // A unary call that needs no step of the engine.
-  template <typename In, typename Out>
-  grpc::ServerUnaryReactor* Answer(
-      const char* name, Context* context, const Bytes* request, Bytes* response,
-      absl::StatusOr<Out> (InferenceService::*method)(const In&) const) {
-    grpc::ServerUnaryReactor* call = context->DefaultReactor();
-    const auto finish = [call, record = StartRecord(*context, name)](
-                            const grpc::Status& status) {
-      record->NoteFailure(static_cast<absl::StatusCode>(status.error_code()));
-      record->End();
-      call->Finish(status);
+      relay->Start(intake.engine(), *std::move(request));
     };
-    const absl::Status admitted = Admit(*context, *request, [=, this] {
-      if (context->IsCancelled()) return finish(grpc::Status::CANCELLED);
-      const absl::StatusOr<In> in = Parse<In>(*request);
-      finish(in.ok() ? Serialize((this->*method)(*in), *response)
-                     : ToGrpc(in.status()));
-    });
-    if (!admitted.ok()) finish(ToGrpc(admitted));
-    return call;
   }
 
-  absl::StatusOr<v1::TokenizeResponse> ToTokens(
-      const v1::TokenizeRequest& request) const {
-    ASSIGN_OR_RETURN(
-        const std::vector<int32_t> ids,
-        request.has_chat()
-            ? TokenizeChat(FromProto(request.chat()), intake_.engine())
-            : TokenizePrompt(request.prompt(), intake_.engine()));
-    v1::TokenizeResponse response;
-    response.mutable_token_ids()->Add(ids.begin(), ids.end());
-    return response;
+  void Refuse(const absl::Status& why) override { relay_->Cancel(why); }
+
+  void Send(const absl::StatusOr<Delta>& delta) {
+    if (!delta.ok()) return Fail(delta.status());
+    Write(ToProto(*delta), /*last=*/delta->finish.has_value());
   }
 
-  absl::StatusOr<v1::DetokenizeResponse> ToText(
-      const v1::DetokenizeRequest& request) const {
-    const auto& ids = request.token_ids();
-    v1::DetokenizeResponse response;
-    ASSIGN_OR_RETURN(
-        *response.mutable_text(),
-        DetokenizeIds({ids.data(), ids.data() + ids.size()}, intake_.engine()));
-    return response;
+  const std::shared_ptr<Relay> relay_;
+};
+
+// A call that needs no step of the engine.
+template <typename In, typename Out>
+class QuickCall final : public Call {
+ public:
+  using Answer = absl::StatusOr<Out> (*)(const In&, const Intake&);
+
+  QuickCall(Shared& shared, Context& context, const char* method, Answer answer)
+      : Call(shared, context, method), answer_(answer) {}
+
+ private:
+  std::function<void()> Reader(const Bytes& bytes) override {
+    return [this, bytes] {
+      if (context().IsCancelled()) return Fail(WhyCancelled());
+      const absl::StatusOr<In> in = Parse<In>(bytes);
+      const absl::StatusOr<Out> out =
+          in.ok() ? answer_(*in, intake()) : in.status();
+      out.ok() ? Write(*out, /*last=*/true) : Fail(out.status());
+    };
   }
 
-  absl::StatusOr<v1::GetModelInfoResponse> Describe(
-      const v1::GetModelInfoRequest& /*request*/) const {
-    return DescribeModel(intake_.model_name(), intake_.engine());
+  void Refuse(const absl::Status& why) override { Fail(why); }
+
+  const Answer answer_;
+};
+
+absl::StatusOr<v1::TokenizeResponse> ToTokens(
+    const v1::TokenizeRequest& request, const Intake& intake) {
+  ASSIGN_OR_RETURN(
+      const std::vector<int32_t> ids,
+      request.has_chat()
+          ? TokenizeChat(FromProto(request.chat()), intake.engine())
+          : TokenizePrompt(request.prompt(), intake.engine()));
+  v1::TokenizeResponse response;
+  response.mutable_token_ids()->Add(ids.begin(), ids.end());
+  return response;
+}
+
+absl::StatusOr<v1::DetokenizeResponse> ToText(
+    const v1::DetokenizeRequest& request, const Intake& intake) {
+  const auto& ids = request.token_ids();
+  v1::DetokenizeResponse response;
+  ASSIGN_OR_RETURN(
+      *response.mutable_text(),
+      DetokenizeIds({ids.data(), ids.data() + ids.size()}, intake.engine()));
+  return response;
+}
+
+absl::StatusOr<v1::GetModelInfoResponse> Describe(
+    const v1::GetModelInfoRequest& /*request*/, const Intake& intake) {
+  return DescribeModel(intake.model_name(), intake.engine());
+}
+
+class InferenceService final : public grpc::Service {
+ public:
+  explicit InferenceService(Shared& shared) : shared_(shared) {
+    Add<GenerationCall>("Generate", Relay::Mode::kWhole);
+    Add<GenerationCall>("Stream", Relay::Mode::kStream);
+    AddQuick("Tokenize", ToTokens);
+    AddQuick("Detokenize", ToText);
+    AddQuick("GetModelInfo", Describe);
   }
 
-  const ApiKeys api_keys_;
-  std::atomic<int> open_generations_ = 0;
-  Intake intake_;
+ private:
+  // Registers a two-way method as gRPC's generated code does.
+  template <typename Kind, typename Argument>
+  void Add(const char* method, Argument argument) {
+    namespace rpc = grpc::internal;
+    const int index = static_cast<int>(paths_.size());
+    paths_.push_back(
+        absl::StrCat("/", v1::Inference::service_full_name(), "/", method));
+    AddMethod(new rpc::RpcServiceMethod(
+        paths_.back().c_str(), rpc::RpcMethod::BIDI_STREAMING, nullptr));
+    MarkMethodRawCallback(
+        index,
+        new rpc::CallbackBidiHandler<Bytes, Bytes>([=, this](Context* context) {
+          Call* call = new Kind(shared_, *context, method, argument);
+          call->Begin();
+          return call;
+        }));
+  }
+
+  template <typename In, typename Out>
+  void AddQuick(const char* method,
+                absl::StatusOr<Out> (*answer)(const In&, const Intake&)) {
+    Add<QuickCall<In, Out>>(method, answer);
+  }
+
+  Shared& shared_;
+  std::deque<std::string> paths_;  // gRPC keeps pointers to them.
 };
 
 void LimitClients(grpc::ServerBuilder& builder) {
@@ -327,9 +312,10 @@ void SetHealth(grpc::Server& server, bool serving) {
 }  // namespace
 
 struct GrpcServer::Parts {
-  explicit Parts(const ApiKeys& api_keys) : service(api_keys) {}
+  explicit Parts(const ApiKeys& api_keys) : shared{.api_keys = api_keys} {}
 
-  InferenceService service;
+  Shared shared;
+  InferenceService service{shared};
   std::unique_ptr<grpc::Server> server;
   std::string address;
 };
@@ -369,17 +355,15 @@ GrpcServer::~GrpcServer() {
 const std::string& GrpcServer::address() const { return parts_->address; }
 
 void GrpcServer::Serve(Engine& engine, std::string model_name) {
-  parts_->service.intake().Open(engine, std::move(model_name));
+  parts_->shared.intake.Open(engine, std::move(model_name));
   SetHealth(*parts_->server, /*serving=*/true);
 }
 
 void GrpcServer::Drain() {
   SetHealth(*parts_->server, /*serving=*/false);
-  parts_->service.intake().Close();
+  parts_->shared.intake.Close();
 }
 
-int GrpcServer::open_generations() const {
-  return parts_->service.open_generations();
-}
+int GrpcServer::open_calls() const { return parts_->shared.open_calls; }
 
 }  // namespace kdtree

@@ -36,8 +36,8 @@ class GrpcServer {
   // Refuses new calls from now on. Open ones carry on.
   void Drain();
 
-  // Generate and Stream calls that have not ended.
-  int open_generations() const;
+  // Calls of the inference service that have not ended.
+  int open_calls() const;
 
  private:
   struct Parts;

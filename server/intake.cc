@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "server/limits.h"
 
@@ -26,13 +25,18 @@ absl::Status Intake::Admit(size_t request_bytes, std::function<void()> read) {
   RETURN_IF_ERROR(status());
   if (request_bytes <= kMaxSmallRequestBytes) {
     read();
-  } else if (readers_.queued() < kMaxQueuedLargeRequests) {
-    readers_.Post(std::move(read));
-  } else {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        kMaxQueuedLargeRequests,
-        " large requests are waiting to be read; try again later"));
+    return absl::OkStatus();
   }
+  if (readers_.queued() >= kMaxQueuedLargeRequests ||
+      queued_bytes_ + request_bytes > kMaxQueuedLargeBytes) {
+    return absl::ResourceExhaustedError(
+        "too many large requests are waiting to be read; try again later");
+  }
+  queued_bytes_ += request_bytes;
+  readers_.Post([this, request_bytes, read = std::move(read)] {
+    queued_bytes_ -= request_bytes;
+    read();
+  });
   return absl::OkStatus();
 }
 

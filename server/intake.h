@@ -45,6 +45,7 @@ class Intake {
   std::atomic<Phase> phase_ = Phase::kLoading;
   std::atomic<Engine*> engine_ = nullptr;  // Publishes the name.
   std::string model_name_;
+  std::atomic<size_t> queued_bytes_ = 0;  // For the readers.
   WorkerPool senders_{kSenderThreads};
   WorkerPool readers_{kReaderThreads};  // Joined first: they post to senders.
 };

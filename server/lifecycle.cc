@@ -25,7 +25,7 @@ using Clock = std::chrono::steady_clock;
 
 struct FrontEnds {
   int open_requests() const {
-    return grpc->open_generations() + openai->open_requests();
+    return grpc->open_calls() + openai->open_requests();
   }
 
   std::unique_ptr<GrpcServer> grpc;

@@ -36,6 +36,7 @@ inline constexpr int kMaxWaitingRequests = 1024;
 // one waits for a worker, so that tokenising it holds up no other call.
 inline constexpr size_t kMaxSmallRequestBytes = size_t{16} << 10;
 inline constexpr size_t kMaxQueuedLargeRequests = 256;
+inline constexpr size_t kMaxQueuedLargeBytes = kMaxGrpcBufferBytes / 2;
 
 // Tokens held for a client that has stopped reading its stream. With every
 // log-probability they still fit the 4 MiB that gRPC clients accept by default.

@@ -12,6 +12,7 @@ import pytest
 import web
 from api import Client, request
 from paths import BIN
+from processes import memory
 
 VARIABLE = "KDTREE_API_KEY"
 KEYS = ["sk-first_0123456789", "c2Vjb25k+a2V5/=="]
@@ -91,6 +92,17 @@ def test_each_key_opens_both_protocols(locked, key):
 @pytest.mark.parametrize(("method", "path"), [("POST", "/v1/completions"), ("GET", "/health")])
 def test_the_refusal_does_not_wait_for_the_body(locked, method, path):
     assert ask(locked, method, path, {"Content-Length": str(30 << 20)})[0].status == 401
+
+
+def test_a_strangers_huge_request_is_not_read_and_harms_no_call(locked):
+    endless = request("x", ignore_eos=True)
+    client = Client(locked.address, KEYS[0])
+    calls = [client.start(endless) for _ in range(64)]
+    generate = locked.client.channel.unary_unary("/kdtree.v1.Inference/Generate")
+    before = memory(locked.process.pid, "VmHWM")
+    assert_refused(lambda: generate(bytes(600 << 20), timeout=120))
+    assert memory(locked.process.pid, "VmHWM") < before + (128 << 20)
+    assert all(call.cancel() or call.code() == grpc.StatusCode.OK for call in calls)
 
 
 def test_probes_need_no_key(locked):

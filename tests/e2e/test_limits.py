@@ -150,6 +150,22 @@ def test_large_grpc_requests_that_arrive_together(capped):
     assert {call.code() for call in calls} <= {CODE.OK, CODE.RESOURCE_EXHAUSTED}
 
 
+def test_requests_that_wait_hold_none_of_grpcs_buffers(capped):
+    """Together they are larger than those, so gRPC would end some."""
+    address, generate, largest = capped.http_address, raw_generate(capped), padded(8 * MIB)
+    calls = [capped.client.start(request("x", ignore_eos=True))]
+    eventually(lambda: Metrics(address)("vllm:num_requests_running"))
+
+    def all_wait():
+        return Metrics(address)("vllm:num_requests_waiting") == len(calls) - 1
+
+    while len(calls) <= 80:
+        calls += [generate.future(largest, timeout=120) for _ in range(16)]
+        eventually(all_wait)
+    assert calls[0].cancel()
+    assert {call.code() for call in calls[1:]} == {CODE.OK}
+
+
 def test_the_nesting_of_a_schema(capped):
     def render(levels):
         schema = f'{{"default": {"[" * (levels - 1)}{"]" * (levels - 1)}}}'

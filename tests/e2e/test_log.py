@@ -6,7 +6,7 @@ import re
 import grpc
 import pytest
 from api import Client, join, request
-from web import Metrics, ask, eventually, when_clean
+from web import ask, eventually, when_clean
 
 SECRET = "hunter2"
 
@@ -108,5 +108,5 @@ def test_request_lines_can_be_turned_off_in_a_config_file(serve, tmp_path):
     (tmp_path / "config").write_text("disable-log-requests = true\n")
     with serve(config=tmp_path / "config") as server:
         server.client.info()
-        assert Metrics(server.http_address)("kdtree_requests_total", status="OK") == 1
+        assert when_clean(server.http_address)("kdtree_requests_total", status="OK") == 1
     assert "request id=" not in server.log

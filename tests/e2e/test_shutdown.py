@@ -6,6 +6,7 @@ import signal
 import grpc
 import pytest
 from api import join, request
+from web import Metrics, eventually
 
 
 def open_endless_calls(client):
@@ -38,11 +39,9 @@ def test_4_8_a_stream_a_prefill_and_a_queued_call_all_finish(serve):
     with serve(max_num_seqs=2, max_num_batched_tokens=2, shutdown_timeout=3600) as server:
         stream = server.client.stream(request("x", max_tokens=300, ignore_eos=True))
         first = next(stream)
-        calls = [
-            server.client.start(request([n] * size, max_tokens=1))
-            for n, size in enumerate([400, 2])
-        ]
-        server.client.info()  # Follows the others down the connection, so they have arrived.
+        calls = [server.client.start(request([1] * 400, max_tokens=1)) for _ in range(2)]
+        states = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+        eventually(lambda: [*map(Metrics(server.http_address), states)] == [2, 1])
         server.process.terminate()
         assert len(join([first, *stream]).token_ids) == 300
         assert [len(call.result().token_ids) for call in calls] == [1, 1]

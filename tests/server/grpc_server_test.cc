@@ -450,7 +450,7 @@ TEST_F(GrpcServerTest, IsUnavailableUntilItHasAnEngine) {
 TEST_F(GrpcServerTest, Scenario4_8_DrainingRefusesNewCallsAndServesOpenOnes) {
   auto open = GenerateAsync();
   engine_.AwaitRequest(0);
-  EXPECT_EQ(server_->open_generations(), 1);
+  EXPECT_EQ(server_->open_calls(), 1);
   server_->Drain();
   EXPECT_FALSE(Healthy());
   EXPECT_EQ(client_->Generate(IdsRequest()).status(),
