@@ -1,6 +1,7 @@
 #include "server/flags.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <optional>
@@ -25,7 +26,9 @@ class ConfigFile : public CLI::ConfigTOML {
   explicit ConfigFile(const CLI::App& app) : app_(app) {}
 
   std::vector<CLI::ConfigItem> from_config(std::istream& file) const override {
-    const std::string text(std::istreambuf_iterator<char>(file), {});
+    std::string text(std::istreambuf_iterator<char>(file), {});
+    // Or a comment would hide the rest of a file whose lines end in CR alone.
+    std::ranges::replace(text, '\r', '\n');
     std::istringstream rest(
         std::string(absl::StripPrefix(text, "\xEF\xBB\xBF")));
     std::vector<CLI::ConfigItem> items = CLI::ConfigTOML::from_config(rest);

@@ -168,7 +168,7 @@ TEST_F(FlagsTest, NamesTheFlagAtFault) {
 
 TEST_F(FlagsTest, ReadsAConfigFileAsWindowsSavesIt) {
   const char* config = Config(
-      "\xEF\xBB\xBFmodel = \".\"\r\n\r\n# A comment.\r\n"
+      "\xEF\xBB\xBFmodel = \".\"\r\n\r\n# A comment.\r"
       "served-model-name = \"my kimi\"\r\nspeculation = chain  # Or off.\r\n"
       "skip-tokenizer-init = true\r\nmax-num-seqs = 3\r\n");
   const auto options =
