@@ -65,6 +65,8 @@ Json Answer(const std::vector<Json>& parts) {
     Join(part["choices"], answer["choices"]);
     if (part.contains("usage")) answer["usage"] = part["usage"];
   }
+  // It alone depends on how the tokens were grouped.
+  if (answer["usage"].is_object()) answer["usage"].erase("target_forwards");
   return answer;
 }
 
@@ -293,7 +295,8 @@ TEST_F(OpenAiTest, WritesAChatAnswerInOpenAisForm) {
           "tool_calls": [{"id": "functions.f:0", "type": "function",
                           "function": {"name": "f", "arguments": "{}"}}]}}],
       "usage": {"prompt_tokens": 21, "completion_tokens": 8, "total_tokens": 29,
-                "prompt_tokens_details": {"cached_tokens": 0}}})"));
+                "prompt_tokens_details": {"cached_tokens": 0},
+                "target_forwards": 8}})"));
 }
 
 TEST_F(OpenAiTest, Scenario2_AStreamEqualsTheWholeAnswerWhereverItIsSplit) {
