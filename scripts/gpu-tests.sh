@@ -2,12 +2,13 @@
 # Runs the tests that need a GPU side by side, then the benchmarks one at a time.
 # It builds nothing, so the build may come from another machine.
 #
-# Usage: scripts/gpu-tests.sh [tests] [benchmarks]    (default: both)
+# Usage: scripts/gpu-tests.sh [tests] [benchmarks] [soak]    (default: the first two)
 #
 #   BUILD_DIR   holds bin/, test-bin/, kdtr/ and *.binpb (default: build)
 #   LOG_DIR     gets each job's log and the benchmarks' JSON (default: BUILD_DIR/gpu-tests)
 #   PYTHON      has pytest and grpcio (default: .venv's, or else python3)
 #   TIME_LIMIT  seconds for each job (default: 600)
+#   SOAK_SECONDS  how long the soak sends requests (default: 300)
 #   ONLY, SKIP  regular expressions for the names of the jobs to run, and to leave out
 set -euo pipefail
 
@@ -63,10 +64,10 @@ run_tests() {
   # AddNormKernel polls shared memory with relaxed atomics, which racecheck takes for a race.
   sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*' --kernel-name-exclude kns=AddNormKernel
   e2e speculation 'test_speculation'
-  e2e server 'not test_speculation and not test_ranks'
+  e2e server 'not test_speculation and not test_ranks and not test_supervision'
   wait
   # Processes that spin on a shared GPU would starve the other tests.
-  e2e ranks 'test_ranks'
+  e2e ranks 'test_ranks or test_supervision'
   wait
   # Their ranks spin, and their waits are short, so they need the GPU to themselves.
   start all-reduce "$build/test-bin/collectives_test" --gtest_filter='ChurnTest.*:AbsentRankTest.*'
@@ -96,6 +97,12 @@ run_benchmarks() {
   bench rank-step-tree rank-step --budget 7 --streams 1,8,32
 }
 
+run_soak() {
+  start soak "$python" "$root/tests/e2e/soak.py" --seconds "${SOAK_SECONDS:-300}" --example \
+    --device cuda --tensor-parallel-size 4 --share-gpu
+  wait
+}
+
 summarize() {
   local name status seconds verdict failed=0 lines=()
   for name in "${names[@]}"; do
@@ -122,7 +129,8 @@ summarize() {
 
 (($# > 0)) || set -- tests benchmarks
 for part; do
-  [[ $part == tests || $part == benchmarks ]] || fail "Usage: $0 [tests] [benchmarks]"
+  [[ $part == tests || $part == benchmarks || $part == soak ]] ||
+    fail "Usage: $0 [tests] [benchmarks] [soak]"
 done
 # Without a GPU the tests would skip, and so pass.
 nvidia-smi -L || fail "No NVIDIA GPU is usable on this machine."

@@ -129,7 +129,8 @@ def test_the_command_checks_the_server_and_shows_a_certificate(secured, pki):
 
 def test_the_load_test_shows_a_certificate_on_both_protocols(secured, pki):
     _, server = secured
-    command = [BIN / "kdtree", "bench", *BENCH.split(), "--ssl-ca-certs=ours.pem"]
+    command = [BIN / "kdtree", "bench", "--conversations=2", "--prompt-tokens=8", "--max-tokens=2"]
+    command += ["--concurrency=1", "--ssl-ca-certs=ours.pem"]
     command += ["--ssl-certfile=client.pem", "--ssl-keyfile=client.key"]
     for place in (f"--target={server.address}", f"--url=https://{server.http_address}/v1"):
         subprocess.run([*command, place], cwd=pki, timeout=120, check=True)
