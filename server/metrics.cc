@@ -154,6 +154,10 @@ Metrics::Metrics()
         &by_depth.Add({{"position", std::to_string(depth)}}));
   }
   // A series that began with its first event would hide that from rate().
+  for (const auto reason :
+       {FinishReason::kStop, FinishReason::kLength, FinishReason::kToolCalls}) {
+    answers.Add({{"finished_reason", FinishReasonName(reason)}});
+  }
   using enum absl::StatusCode;
   for (const char* protocol : {"grpc", "http"}) {
     for (const auto code :

@@ -30,7 +30,6 @@ def change_over(server, work):
 def test_tokens_passes_and_drafts_are_those_of_the_answer(servers, prompts):
     server = servers["tree"]
     asked = request(prompts[0], max_tokens=32, ignore_eos=True)
-    server.client.generate(request("x", max_tokens=1, ignore_eos=True))
     answer, added = change_over(server, lambda: server.client.generate(asked))
     passes = answer.usage.target_forwards
     assert added("kdtree_requests_total", protocol="grpc", status="OK", model_name="tiny") == 1
@@ -92,8 +91,6 @@ def test_the_gauges_that_gateways_route_by(serve):
 
 
 def test_the_manual_lists_every_metric(servers):
-    when_clean(servers["off"].http_address)
-    servers["off"].client.generate(request("x", max_tokens=1))
     served = re.findall(r"^# TYPE (\S+)", Metrics(servers["off"].http_address).text, re.M)
     manual = (ROOT / "docs/operating.md").read_text()
     assert set(re.findall(r"`((?:vllm:|kdtree_|process_)\w+)`", manual)) == set(served)
