@@ -143,7 +143,7 @@ absl::Status Rank::LoadModels(const WeightSource& source) {
     if (spec_.shard.rank == 0) {
       ASSIGN_OR_RETURN(const std::string skipped,
                        DescribeSkipped(*target, layout_.kimi_manifest));
-      if (!skipped.empty()) spdlog::info("Skipping {}", skipped);
+      if (!skipped.empty()) spdlog::info("skipping {}", skipped);
     }
   }
   if (source.draft) {

@@ -34,8 +34,8 @@ def test_layout_gives_the_tokens_of_transformers(name, serve, backend, tmp_path,
                 assert list(answer.token_ids) == case["tokens"]
                 errors = np.subtract([each.logprob for each in answer.logprobs], case["logprobs"])
                 worst = max(worst, np.abs(errors).max())
-            skips = [line for line in server.log.splitlines() if "Skipping" in line]
-            assert [line.split("Skipping ")[1] for line in skips] == (
+            skips = [line for line in server.log.splitlines() if "skipping" in line]
+            assert [line.split("skipping ")[1] for line in skips] == (
                 [layout.skipped] if layout.skipped else []
             )
     report(f"{name}: worst log-probability error {worst:.2g}")
