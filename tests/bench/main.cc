@@ -13,6 +13,7 @@
 #include "tests/bench/drafting.h"
 #include "tests/bench/links.h"
 #include "tests/bench/load.h"
+#include "tests/bench/ops.h"
 #include "tests/bench/rank_step.h"
 #include "tests/bench/scheduler.h"
 #include "tests/bench/serving.h"
@@ -77,6 +78,19 @@ void AddBenchmarks(CLI::App& app, Benchmark& chosen) {
           1, kContext);
   AddSize(attention, "--rows", a->rows, "Of each request's tree", 1,
           kBlockSize);
+
+  const auto [ops, o] = AddBenchmark(
+      app, chosen, "ops", "Each part of a decode step, by itself", DecodeOps);
+  AddSize(ops, "--streams", o->streams, "Requests in the batch", 1, 1024);
+  AddSize(ops, "--context", o->context, "Tokens that each has cached", 1,
+          kContext);
+  AddSize(ops, "--layers", o->layers, "Of the model's 61, which need 76 GB", 12,
+          61);
+
+  const auto [moe, m] =
+      AddBenchmark(app, chosen, "prompt-moe",
+                   "One layer's router and experts, for a prompt", PromptMoe);
+  AddSize(moe, "--rows", m->rows, "Of the prompt", 1, 16384);
 
   const auto [tree, t] = AddBenchmark(
       app, chosen, "tree", "Building and accepting trees", TreeKernels);

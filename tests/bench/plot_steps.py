@@ -1,4 +1,4 @@
-"""Plots what `kdtree-bench --json FIGURES rank-step` measured, beside the peer and the floor.
+"""Plots the steps that `python -m tests.bench.peer --json FIGURES` measured, and their floor.
 
 Usage: python -m tests.bench.plot_steps FIGURES PICTURE    (needs Matplotlib)
 """
@@ -9,20 +9,30 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-# Milliseconds by streams, on an H200. docs/performance.md says how they were measured.
-PEER = {1: 5.74, 8: 9.38, 32: 18.1, 128: 31.1}
-
 
 def main() -> None:
     figures, picture = sys.argv[1:]
     run = json.loads(Path(figures).read_text())
-    columns = {name: [row[name] for row in run["results"]] for name in run["results"][0]}
+    steps = [line for line in run["results"] if line["op"] == "step"]
+    rows = [step["rows"] for step in steps]
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(list(PEER), list(PEER.values()), "s", color="tab:orange", label="SGLang's kernels")
-    axes.plot(columns["streams"], columns["step_ms"], ".-", color="tab:blue", label="kdtree")
-    axes.plot(columns["streams"], columns["floor_ms"], "--", color="gray", label="Memory floor")
+    for recorded, style, label in (
+        (False, "s-", "SGLang's kernels"),
+        (True, "x", "SGLang's kernels, in an earlier run"),
+    ):
+        peer = {
+            step["rows"]: step["peer"]["us"] / 1e3
+            for step in steps
+            if step["peer"] and step["peer"]["recorded"] == recorded
+        }
+        if peer:
+            axes.plot(list(peer), list(peer.values()), style, color="tab:orange", label=label)
+    ours = [step["kdtree"]["us"] / 1e3 for step in steps]
+    axes.plot(rows, ours, ".-", color="tab:blue", label="kdtree")
+    floor = [step["floor_us"] / 1e3 for step in steps]
+    axes.plot(rows, floor, "--", color="gray", label="Memory floor")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:.0f}")
     axes.set_ylim(bottom=0)

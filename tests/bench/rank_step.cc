@@ -43,9 +43,6 @@ int32_t RandomToken(std::mt19937& random) {
   return static_cast<int32_t>(random() % SliceTokens());
 }
 
-namespace {
-
-// The mean over layers, in the last step.
 absl::StatusOr<double> DistinctExperts(Backend& backend, const Rank& rank,
                                        int rows) {
   std::vector<Route> routes(size_t{1} * rows * K26Target().num_experts_per_tok);
@@ -63,6 +60,8 @@ absl::StatusOr<double> DistinctExperts(Backend& backend, const Rank& rank,
   }
   return sum / layers;
 }
+
+namespace {
 
 // What a step cannot avoid reading, over the rate of a long read on an H200.
 absl::StatusOr<double> FloorSeconds(const Backend& backend,

@@ -30,6 +30,10 @@ StepPlan RandomStep(int streams, int context, int budget, std::mt19937& random);
 inline constexpr int kWarmUpSteps = 4;
 absl::StatusOr<double> TimeSteps(Rank& rank, StepPlan plan, int steps);
 
+// The mean over layers, in the last step.
+absl::StatusOr<double> DistinctExperts(Backend& backend, const Rank& rank,
+                                       int rows);
+
 struct RankStepOptions {
   std::vector<int> streams = {1, 8, 32, 128};
   int context = 1024;
