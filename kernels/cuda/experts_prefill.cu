@@ -1,184 +1,294 @@
 // The routed experts for prompts: W4A16 at the speed of the tensor cores.
 //
-// A block takes one group of up to 64 visits through its whole expert, 512
-// features at a time. A warp decodes each weight once for all the visits, and
-// reads each input once for two strips.
+// A block takes a group of one expert's visits through some of its features.
+// The inputs, which all warps need, pass through shared memory. Each weight is
+// needed by one warp, so it goes straight to registers, where it is decoded
+// once for the whole group. A term's bits do not depend on its group.
+//
+// A Decoder, such as Int4Decoder, is all that knows the format of the weights.
 
 #include "kernels/cuda/experts.cuh"
 
 namespace kdtree::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kWarpStrips = 2;
 constexpr int kBlockStrips = kWarps * kWarpStrips;
-constexpr int kVisitTiles = kPrefillGroupSize / 8;
-constexpr int kStepGroups = 2;  // Scale groups: half a panel.
-constexpr int kStepColumns = kStepGroups * kInt4Group;
-constexpr int kStages = 3;
+constexpr int kTileVisits = 8;
+constexpr int kTiles = 12;  // Their sums take 192 of a thread's registers.
+constexpr int kGroupVisits = kTiles * kTileVisits;
+constexpr int kStages = 2;
+constexpr int kLinePieces = kPanelColumns / 8;  // Of 16 bytes.
 
-struct Stage {
-  uint4 codes[kBlockStrips][kStepGroups][kWarpSize];
-  uint2 scales[kBlockStrips][kWarpSize / 4][kStepGroups];
-  // Odd visits have their groups swapped, which avoids bank conflicts.
-  uint4 inputs[kPrefillGroupSize][kStepGroups][4];
-};
+using WarpSums = StripSums[kWarpStrips][kTiles];
 
+// The block copies so many lines of inputs at once, and each thread so many.
+constexpr int kLinesAtOnce = kThreads / kLinePieces;
+constexpr int kThreadLines = kGroupVisits / kLinesAtOnce;
+
+// Places past a group's end repeat its last visit. They store what that one
+// does, which is cheaper than asking at every store.
 struct PrefillShared {
-  Stage stages[kStages];
-  Visit visits[kPrefillGroupSize];  // Empty places repeat the last.
+  // A panel's columns. Odd visits have each two scale groups swapped, against
+  // bank conflicts.
+  uint4 inputs[kStages][kGroupVisits][kLinePieces];
+  int lines[kLinesAtOnce][kThreadLines];
+  int terms[kGroupVisits];
+  float weights[kGroupVisits];
 };
 
-struct Place {
-  int first_strip;  // Of this warp.
-  int column = 0;
+// `first + line * width`, in one instruction.
+template <typename T>
+__device__ __forceinline__ T* LineOf(T* first, uint32_t line, uint32_t width) {
+  const uint32_t bytes = width * sizeof(T);
+  return Pinned(reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(first) +
+                                     uint64_t{line} * bytes));
+}
 
-  __device__ void Advance(const HalfJob& job) {
-    column += kStepColumns;
-    if (column < job.x_width) return;
-    column = 0;
-    first_strip += kBlockStrips;
-  }
+struct Group {
+  int expert = 0;
+  int first_visit = 0;
+  int visits = 0;  // 0 past the last group.
 };
 
-template <Half kHalf>
-__device__ __forceinline__ void Fetch(const HalfJob& job,
-                                      const Int4Panel* expert,
-                                      const Visit* visits, Place at,
-                                      Stage& stage) {
+// Each expert's visits are dealt evenly into as few groups as hold them. These
+// are numbered expert by expert, so those that share weights run together.
+__device__ Group FindGroup(const RouteCounters& counters, int index) {
+  constexpr int kLaneExperts = kMaxExperts / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
-  const int group = at.column % kPanelColumns / kInt4Group;
+  const int32_t* counts = counters.visits + lane * kLaneExperts;
+  int mine = 0;
 #pragma unroll
-  for (int s = 0; s < kWarpStrips; ++s) {
-    const int place = threadIdx.x / kWarpSize * kWarpStrips + s;
-    const Int4Panel& panel = expert[PanelIndex<kHalf>(
-        min(at.first_strip + s, job.strips - 1), at.column / kPanelColumns,
-        job.strips, job.depth)];
-#pragma unroll
-    for (int i = 0; i < kStepGroups; ++i)
-      CopyAsync(&stage.codes[place][i][lane], &panel.codes[group + i][lane]);
-    if (lane < 8)
-      CopyAsync(stage.scales[place][lane], &panel.scales[lane][group]);
+  for (int i = 0; i < kLaneExperts; ++i)
+    mine += CeilDiv(counts[i], kGroupVisits);
+  int so_far = mine;
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, so_far, distance);
+    if (lane >= distance) so_far += earlier;
   }
+  index -= so_far - mine;
+  Group group;
+  for (int i = 0; index >= 0 && index < mine; ++i) {
+    const int tiles = CeilDiv(counts[i], kTileVisits);
+    const int groups = CeilDiv(tiles, kTiles);
+    if (index < groups) {
+      const int first = tiles * index / groups * kTileVisits;
+      const int end = tiles * (index + 1) / groups * kTileVisits;
+      group = {lane * kLaneExperts + i, first, min(end, counts[i]) - first};
+    }
+    index -= groups;
+    mine -= groups;
+  }
+  return {__reduce_max_sync(kAllLanes, group.expert),
+          __reduce_max_sync(kAllLanes, group.first_visit),
+          __reduce_max_sync(kAllLanes, group.visits)};
+}
+
+// Hands the block its inputs, panel after panel and then from the first again.
+class InputRing {
+ public:
+  __device__ __forceinline__ InputRing(const HalfJob& job, int visits,
+                                       int passes)
+      : job_(job),
+        visits_(visits),
+        // Inputs that just fill the stages stay there.
+        unread_(job.depth == kStages ? kStages : job.depth * passes) {
+    Fetch(0);
+  }
+
+  // Returns the lane's pieces of `panel`, for the first tile.
+  __device__ __forceinline__ const uint4* Await(int panel) {
+    const uint4* line = shared().inputs[stage_][threadIdx.x % kWarpSize / 4];
+    stage_ ^= 1;
+    if (unread_ > 0) {
+      AwaitCopies<0>();
+      __syncthreads();
+      if (--unread_ > 0) Fetch(panel + 1 < job_.depth ? panel + 1 : 0);
+    }
+    return line + threadIdx.x % 4;
+  }
+
+ private:
+  __device__ static PrefillShared& shared() {
+    return *SharedMemory<PrefillShared>();
+  }
+
+  __device__ __forceinline__ void Fetch(int panel) {
+    const int first = threadIdx.x / kLinePieces;
+    const int piece = threadIdx.x % kLinePieces;
+    const int column = panel * kPanelColumns + piece * 8;
+    const bool present = column < job_.x_width;
+    const Bf16* from = Pinned(job_.x + (present ? column : 0));
+    int lines[kThreadLines];
 #pragma unroll
-  for (int first = 0; first < kPrefillGroupSize; first += kThreads / 8) {
-    const int visit = first + threadIdx.x / 8;
-    const int input = InputOf<kHalf>(visits[visit]);
-    const int column = at.column + lane % 8 * 8;
-    const bool present = column < job.x_width;
-    CopyAsync(&stage.inputs[visit][(lane / 4 ^ visit) % 2][lane % 4],
-              job.x + (present ? int64_t{input} * job.x_width + column : 0),
-              present);
+    for (int i = 0; i < kThreadLines; ++i) lines[i] = shared().lines[first][i];
+    uint4* to = &shared().inputs[stage_][first][piece ^ first % 2 * 4];
+#pragma unroll
+    for (int i = 0; i < kThreadLines; ++i) {
+      const int visit = i * kLinesAtOnce;
+      if (visit > 0 && visit % 32 == 0 && visit >= visits_) break;
+      CopyAsync(to + visit * kLinePieces, LineOf(from, lines[i], job_.x_width),
+                present);
+    }
+    CommitCopies();
+  }
+
+  const HalfJob& job_;
+  int visits_;
+  int unread_;  // Panels that are yet to be awaited.
+  int stage_ = 0;
+};
+
+// Asking costs half as much as a tile does, so it is not done at every one.
+__device__ __forceinline__ bool EndsBefore(int tile, int visits) {
+  const bool asks = tile % 2 == 0 || tile == 11;
+  return tile > 0 && asks && tile * kTileVisits >= visits;
+}
+
+// One scale group. `inputs` is the lane's piece for the first tile.
+__device__ __forceinline__ void Multiply(
+    const GroupOperands (&weights)[kWarpStrips], const uint4* inputs,
+    int visits, WarpSums& sums) {
+  uint4 next = LoadSharedAhead(inputs);
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+    if (EndsBefore(tile, visits)) break;
+    const uint4 x = next;
+    if (tile + 1 < kTiles)
+      next = LoadSharedAhead(inputs + (tile + 1) * kTileVisits * kLinePieces);
+#pragma unroll
+    for (int s = 0; s < kWarpStrips; ++s) sums[s][tile].Add(weights[s], x);
   }
 }
 
-// `tiles` of eight visits are in use.
-__device__ __forceinline__ void Multiply(
-    const Stage& stage, int tiles,
-    StripSums (&sums)[kWarpStrips][kVisitTiles]) {
+// The activations take up the `unit` of both halves, which saves the terms a
+// multiplication each.
+template <Half kHalf>
+__device__ __forceinline__ void StoreSums(const HalfJob& job, int visits,
+                                          int first_strip, float unit,
+                                          const WarpSums& sums) {
+  constexpr int kStripOutputs = kPanelFeatures / (kHalf == Half::kUp ? 2 : 1);
+  const PrefillShared& shared = *SharedMemory<PrefillShared>();
   const int lane = threadIdx.x % kWarpSize;
+  Bf16* first = Pinned(job.out + first_strip * kStripOutputs +
+                       lane / 4 * kStripOutputs / 8);
 #pragma unroll
-  for (int i = 0; i < kStepGroups; ++i) {
-    GroupOperands weights[kWarpStrips];
+  for (int i = 0; i < 2 * kTiles; ++i) {
+    if (i % 2 == 0 && EndsBefore(i / 2, visits)) break;
+    const int visit = i / 2 * kTileVisits + lane % 4 * 2 + i % 2;
+    Bf16* out = LineOf(first, shared.terms[visit], job.out_width);
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s) {
-      const int place = threadIdx.x / kWarpSize * kWarpStrips + s;
-      weights[s] =
-          Decode(stage.codes[place][i][lane], stage.scales[place][lane / 4][i]);
-    }
-    const auto inputs = [&](int tile) {
-      return stage.inputs[tile * 8 + lane / 4][(i ^ lane / 4) % 2][lane % 4];
-    };
-    uint4 next[2] = {inputs(0), inputs(1)};
-#pragma unroll
-    for (int tile = 0; tile < kVisitTiles; tile += 2) {
-      if (tile >= tiles) break;
-      const uint4 x[2] = {next[0], next[1]};
-      if (tile + 2 < kVisitTiles)
-        next[0] = inputs(tile + 2), next[1] = inputs(tile + 3);
-#pragma unroll
-      for (int s = 0; s < kWarpStrips; ++s) {
-        sums[s][tile].Add(weights[s], x[0]);
-        sums[s][tile + 1].Add(weights[s], x[1]);
+      const auto& [low, high] = sums[s][i / 2];
+      const float4 values = i % 2 == 0 ? float4{low.x, low.z, high.x, high.z}
+                                       : float4{low.y, low.w, high.y, high.w};
+      if constexpr (kHalf == Half::kUp) {
+        const auto [gate, up, next_gate, next_up] = values * unit;
+        const float weight = shared.weights[visit] * unit;
+        Store(out + s * kStripOutputs,
+              PackPair(weight * Swiglu(gate, up),
+                       weight * Swiglu(next_gate, next_up)));
+      } else {
+        Store(out + s * kStripOutputs, PackFour(values));
       }
     }
   }
 }
 
-template <Half kHalf>
-__global__ void __launch_bounds__(kThreads, 1)
-    PrefillExpertsKernel(const __grid_constant__ HalfJob job) {
+// A block makes up to `passes` over the columns, each for kBlockStrips.
+template <typename Decoder, Half kHalf>
+__global__ void __launch_bounds__(kThreads, 2)
+    PrefillExpertsKernel(const __grid_constant__ HalfJob job, int passes) {
   AwaitPreviousKernel();
-  const int group = blockIdx.x;
-  if (group >= job.groups.counters->groups) return;
+  const auto [expert, first_visit, visits] =
+      FindGroup(*job.groups.counters, blockIdx.y);
+  if (visits == 0) return;
   PrefillShared& shared = *SharedMemory<PrefillShared>();
-  const GroupHead head = job.groups.heads[group];
-  const int visits =
-      min(kPrefillGroupSize,
-          job.groups.counters->visits[head.expert] - head.first_visit);
-  if (threadIdx.x < kPrefillGroupSize) {
-    shared.visits[threadIdx.x] = job.groups.VisitsOf(
-        head)[min(static_cast<int>(threadIdx.x), visits - 1)];
+  for (int i = threadIdx.x; i < kGroupVisits; i += kThreads) {
+    const Visit visit =
+        job.groups.VisitsOf({expert, first_visit})[min(i, visits - 1)];
+    shared.lines[i % kLinesAtOnce][i / kLinesAtOnce] = InputOf<kHalf>(visit);
+    shared.terms[i] = visit.term;
+    shared.weights[i] = visit.weight;
   }
   __syncthreads();
-  const int tiles = CeilDiv(visits, 8);
-  const Int4Panel* expert = job.PanelsOf(head.expert);
-  const int steps =
-      CeilDiv(job.strips, kBlockStrips) * CeilDiv(job.x_width, kStepColumns);
 
-  Place place = {static_cast<int>(threadIdx.x / kWarpSize * kWarpStrips)};
-  Place ahead = place;
-  const auto fetch = [&](int step) {
-    if (step < steps)
-      Fetch<kHalf>(job, expert, shared.visits, ahead,
-                   shared.stages[step % kStages]);
-    CommitCopies();
-    ahead.Advance(job);
+  const int block_strip = blockIdx.x * passes * kBlockStrips;
+  passes = min(passes, CeilDiv(job.strips - block_strip, kBlockStrips));
+  int strip = block_strip + WarpIndex() * kWarpStrips;
+  // Strips come in pairs, whose panels are always this far apart.
+  const int apart = kHalf == Half::kUp ? job.depth : 1;
+  const auto panels_at = [&, all = job.PanelsOf(expert)](int strip, int panel) {
+    if (panel == job.depth) panel = 0, strip += kBlockStrips;
+    return all + PanelIndex<kHalf>(min(strip, job.strips - kWarpStrips), panel,
+                                   job.strips, job.depth);
   };
-  for (int step = 0; step < kStages - 1; ++step) fetch(step);
-
-  StripSums sums[kWarpStrips][kVisitTiles];
-  for (int step = 0; step < steps; ++step) {
-    AwaitCopies<kStages - 2>();
-    __syncthreads();
-    fetch(step + kStages - 1);
-    if (place.first_strip < job.strips)
-      Multiply(shared.stages[step % kStages], tiles, sums);
-    const int first_strip = place.first_strip;
-    place.Advance(job);
-    if (place.column != 0) continue;
+  const typename Decoder::Panel* panels = panels_at(strip, 0);
+  typename Decoder::Packed packed[kWarpStrips];
 #pragma unroll
-    for (int tile = 0; tile < kVisitTiles; ++tile) {
+  for (int s = 0; s < kWarpStrips; ++s)
+    packed[s] = Decoder::Fetch(panels[s * apart], 0);
+  InputRing ring(job, visits, passes);
+  for (; passes > 0; --passes, strip += kBlockStrips) {
+    WarpSums sums;
+    for (int panel = 0; panel < job.depth; ++panel) {
+      const uint4* inputs = ring.Await(panel);
+      const auto* later = panels_at(strip, panel + 1);
+      if (threadIdx.x % kWarpSize == 0) {
+        const auto* ahead =
+            true ? later : panels_at(strip + kBlockStrips, panel);
+        if (kHalf == Half::kDown)
+          PrefetchToL2(ahead, kWarpStrips * sizeof(*later));
+        else
+          for (int s = 0; s < kWarpStrips; ++s)
+            PrefetchToL2(later + s * apart, sizeof(*later));
+      }
+#pragma unroll 1
+      for (int group = 0; group < kPanelGroups; ++group) {
+        GroupOperands weights[kWarpStrips];
+        if (group + 1 == kPanelGroups) panels = later;
 #pragma unroll
-      for (int s = 0; s < kWarpStrips; ++s) {
-        if (first_strip + s < job.strips)
-          StoreStrip<kHalf>(job, shared.visits + tile * 8, visits - tile * 8,
-                            first_strip + s, sums[s][tile]);
-        sums[s][tile] = {};
+        for (int s = 0; s < kWarpStrips; ++s) {
+          weights[s] = Decoder::Decode(packed[s]);
+          packed[s] =
+              Decoder::Fetch(panels[s * apart], (group + 1) % kPanelGroups);
+        }
+        Multiply(weights, inputs + (group ^ threadIdx.x / 4 % 2) * 4, visits,
+                 sums);
       }
     }
+    if (strip < job.strips)
+      StoreSums<kHalf>(job, visits, strip, Decoder::kUnit, sums);
   }
 }
 
-template <Half kHalf>
+template <typename Decoder, Half kHalf>
 void LaunchHalf(Queue& queue, const MoeParams& moe, const ExpertGroups& groups,
                 Bf16* activations) {
-  static_assert(sizeof(PrefillShared) <= kMaxSharedBytes);
+  // Panels enough to repay a block's start, and few enough for the blocks to
+  // end at about the same time.
+  constexpr int kBlockPanels = 16;
   const HalfJob job = JobOf(kHalf, moe, groups, activations);
-  queue.Launch(PrefillExpertsKernel<kHalf>,
-               {.blocks = dim3(job.most_groups),
+  const int all_passes = CeilDiv(job.strips, kBlockStrips);
+  const int blocks = CeilDiv(all_passes, CeilDiv(kBlockPanels, job.depth));
+  const int most_groups =
+      MaxExpertGroups(moe.batch.size * moe.weights.top_k,
+                      moe.weights.routed.experts, kGroupVisits);
+  queue.Launch(PrefillExpertsKernel<Decoder, kHalf>,
+               {.blocks = dim3(blocks, most_groups),
                 .threads = kThreads,
                 .shared_bytes = sizeof(PrefillShared)},
-               job);
+               job, CeilDiv(all_passes, blocks));
 }
 
 }  // namespace
 
 void PrefillExperts(Queue& queue, const MoeParams& moe,
                     const ExpertGroups& groups, Bf16* activations) {
-  LaunchHalf<Half::kUp>(queue, moe, groups, activations);
-  LaunchHalf<Half::kDown>(queue, moe, groups, activations);
+  LaunchHalf<Int4Decoder, Half::kUp>(queue, moe, groups, activations);
+  LaunchHalf<Int4Decoder, Half::kDown>(queue, moe, groups, activations);
   queue.Note(cudaMemsetAsync(groups.counters, 0, sizeof(RouteCounters),
                              queue.stream()));
 }

@@ -64,17 +64,44 @@ __device__ __forceinline__ GroupOperands Arrange(uint4 codes, Pair pair) {
 }
 
 // The weights themselves, rounded to BF16: for when each is used many times.
-__device__ __forceinline__ GroupOperands Decode(uint4 codes, uint2 scales) {
-  return Arrange(codes, [&](uint32_t word, int i, int feature) {
-    constexpr uint32_t k128 = 0x43004300;  // Its mantissa counts in ones.
-    constexpr uint32_t k136 = 0x43084308;
-    const uint32_t scale = __byte_perm(feature < 2 ? scales.x : scales.y, 0,
-                                       feature % 2 == 0 ? 0x1010 : 0x3232);
-    return MultiplyPairs(
-        SubtractPairs(MaskAndSet(word >> 4 * i, 0x000F000F, k128), k136),
-        scale);
-  });
-}
+// The low byte of a BF16 counts in units of 2^-133, so a code is masked where
+// it lies, and one multiply-add gives (code - 8) * scale / kUnit.
+struct Int4Decoder {
+  using Panel = Int4Panel;
+
+  // A lane's share of one scale group of a panel.
+  struct Packed {
+    uint4 codes;
+    uint2 scales;
+  };
+
+  // What sums must be multiplied by.
+  static constexpr float kUnit = 0x1p33F;
+
+  __device__ __forceinline__ static Packed Fetch(const Panel& panel,
+                                                 int group) {
+    const int lane = threadIdx.x % kWarpSize;
+    return {LoadWeights(&panel.codes[group][lane]),
+            panel.scales[lane / 4][group]};
+  }
+
+  // REQUIRES: the scales are below 2^28.
+  __device__ __forceinline__ static GroupOperands Decode(const Packed& packed) {
+    return Arrange(packed.codes, [&](uint32_t word, int i, int feature) {
+      constexpr uint32_t kForLowNibbles = 0x71807180;   // 2^100.
+      constexpr uint32_t kForHighNibbles = 0x6F806F80;  // 2^96.
+      constexpr uint32_t kForOffset = 0xB080B080;       // -8 * 2^-33.
+      const auto scale_times = [&](uint32_t factor) {
+        const uint32_t two = feature < 2 ? packed.scales.x : packed.scales.y;
+        return Twice(MultiplyPairs(two, factor), feature % 2 == 1);
+      };
+      return MultiplyAddPairs(
+          word >> i / 2 * 8 & (i % 2 == 0 ? 0x000F000F : 0x00F000F0),
+          scale_times(i % 2 == 0 ? kForLowNibbles : kForHighNibbles),
+          scale_times(kForOffset));
+    });
+  }
+};
 
 // For when each weight is used once, and decoding would be the whole cost. The
 // low byte of a BF16 counts in units of 2^-133, so a code need only be masked,

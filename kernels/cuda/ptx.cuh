@@ -270,6 +270,15 @@ __device__ __forceinline__ void LoadAhead(uint4& value, const void* global,
       : "memory");
 }
 
+// A load that stays above the branch which decides whether it is needed.
+__device__ __forceinline__ uint4 LoadSharedAhead(const uint4* shared) {
+  uint4 value;
+  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(SharedAddress(shared)));
+  return value;
+}
+
 // Has `value` computed here. The compiler would put that off until its first
 // use, and a lone warp retires only a few hundred instructions a microsecond.
 __device__ __forceinline__ int Pinned(int value) {
@@ -320,6 +329,13 @@ __device__ __forceinline__ void Mma(float4& c, uint4 a, uint32_t b0,
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+// 2^x in one instruction. Results below 2^-126 are zero.
+__device__ __forceinline__ float QuickExp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 // (value & mask) | bits, in one instruction.
 __device__ __forceinline__ uint32_t MaskAndSet(uint32_t value, uint32_t mask,
                                                uint32_t bits) {
@@ -346,6 +362,23 @@ __device__ __forceinline__ uint32_t SubtractPairs(uint32_t a, uint32_t b) {
 __device__ __forceinline__ uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
   uint32_t pair;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+// a * b + c, rounded once. Subnormal values count.
+__device__ __forceinline__ uint32_t MultiplyAddPairs(uint32_t a, uint32_t b,
+                                                     uint32_t c) {
+  uint32_t pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+// The first or the second value of a pair, twice. As an operand of the
+// arithmetic above, this costs no instruction.
+__device__ __forceinline__ uint32_t Twice(uint32_t pair, bool second) {
+  uint16_t values[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(values[0]), "=h"(values[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(values[second ? 1 : 0]));
   return pair;
 }
 
