@@ -190,6 +190,11 @@ struct Batch {
   int tree_rows = 0;
   bool plain = false;  // True promises that no segment has a second row.
   PageTable page_table;
+  // In host memory: the chunks that fill the last rows. A back end may attend
+  // to long ones in another way, if no short one follows them.
+  const Chunk* chunks = nullptr;
+  int chunk_count = 0;
+  bool is_half = false;  // It takes turns with another, so its sums may lag.
 };
 
 // The model's token at one row, with its log-probability at temperature 1.

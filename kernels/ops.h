@@ -139,6 +139,9 @@ struct AddNormParams {
   Norm norm;
   Real* out = nullptr;  // [rows, width].
   Tap tap;
+  // Lets the sum run beside later ops, which must leave these arrays alone. It
+  // is complete after the next sum that may lag, or after CatchUp.
+  bool may_lag = false;
 };
 
 // Without query_norm and query_up, `down` starts with this rank's q_proj.
@@ -155,7 +158,8 @@ struct MlaWeights {
 };
 
 // Writes each row's latent and rotated key to its cell, and its queries in
-// absorbed form. Rotation pairs elements 2i and 2i + 1.
+// absorbed form; those of batch.chunks in any form that MlaAttend expects.
+// Rotation pairs elements 2i and 2i + 1.
 struct MlaProjectParams {
   const Real* x = nullptr;  // [batch.size, hidden].
   Batch batch;
@@ -178,6 +182,7 @@ struct MlaAttendParams {
   int layer = 0;
   Matrix value_up;
   Real* out = nullptr;  // [batch.size, heads, kHeadDim].
+  Matrix key_up;        // Needed only for batch.chunks.
 };
 
 struct MoeWeights {
@@ -392,6 +397,11 @@ class Ops {
   virtual void Linear(const LinearParams& params) = 0;
   virtual void Mlp(const MlpParams& params) = 0;
   virtual void AllReduceAddNorm(const AddNormParams& params) = 0;
+
+  // Whether sums of so many rows take long enough that it pays to compute the
+  // batch as two halves, whose sums lag. The same on every rank.
+  virtual bool PaysToLag(int /*rows*/) const { return false; }
+  virtual void CatchUp() {}
 
   // Kimi. PlanAttention divides a batch's attention once, for all layers.
   virtual void PlanAttention(const Batch& batch) = 0;

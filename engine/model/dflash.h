@@ -55,9 +55,10 @@ DflashWeights DescribeDflash(const DraftConfig& config, int hidden, Shard shard,
 // What this checkpoint puts before the names that DescribeDflash gives.
 std::string DflashTensorPrefix(const Checkpoint& checkpoint);
 
-// For each of the target's layers, what it must leave in `out` for fc.
+// For each of the target's layers, what it must leave in Activations::taps for
+// fc.
 std::vector<Tap> DflashTaps(const DraftConfig& config,
-                            const TargetConfig& target, Shard shard, Real* out);
+                            const TargetConfig& target, Shard shard);
 
 // Turns the taps of the rows that the target has just run into their cells of
 // `cache`. Overwrites x. Collective.

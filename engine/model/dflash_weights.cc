@@ -149,14 +149,12 @@ std::string DflashTensorPrefix(const Checkpoint& checkpoint) {
 }
 
 std::vector<Tap> DflashTaps(const DraftConfig& config,
-                            const TargetConfig& target, Shard shard,
-                            Real* out) {
+                            const TargetConfig& target, Shard shard) {
   const Range mine = shard.Of(target.hidden_size);
   const auto count = static_cast<int>(config.target_layer_ids.size());
   std::vector<Tap> taps(target.num_hidden_layers);
   for (int i = 0; i < count; ++i) {
-    taps[config.target_layer_ids[i]] = {.out = out,
-                                        .out_width = count * mine.count,
+    taps[config.target_layer_ids[i]] = {.out_width = count * mine.count,
                                         .out_column = i * mine.count,
                                         .column = mine.first,
                                         .columns = mine.count};

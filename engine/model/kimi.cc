@@ -22,7 +22,8 @@ void Attention(const Pass& pass, const KimiWeights& w, KvPool cache,
                  .cache = cache,
                  .layer = index,
                  .value_up = layer.attention.value_up,
-                 .out = a.attended});
+                 .out = a.attended,
+                 .key_up = layer.attention.key_up});
   pass.Linear(a.attended, layer.attention_out, a.terms);
 }
 
@@ -43,17 +44,24 @@ int FeedForward(const Pass& pass, const KimiLayer& layer, Route* routes) {
 
 }  // namespace
 
-void RunKimi(const Pass& pass, const KimiWeights& w, KvPool cache,
+void RunKimi(std::span<const Pass> passes, const KimiWeights& w, KvPool cache,
              std::span<const Tap> taps) {
-  pass.ops.PlanAttention(pass.batch);
-  pass.Embed(w.vocabulary, w.first_norm);
+  for (const Pass& pass : passes) pass.Embed(w.vocabulary, w.first_norm);
   for (int i = 0; i < std::ssize(w.layers); ++i) {
     const KimiLayer& layer = w.layers[i];
-    Attention(pass, w, cache, i);
-    pass.AddToResidual(layer.ffn_norm);
-    const int terms = FeedForward(pass, layer, pass.a.routes[i]);
-    pass.AddToResidual(layer.next_norm, terms, taps.empty() ? Tap{} : taps[i]);
+    for (const Pass& pass : passes) {
+      // A back end keeps one plan, which a lone pass can use for all layers.
+      if (i == 0 || passes.size() > 1) pass.ops.PlanAttention(pass.batch);
+      Attention(pass, w, cache, i);
+      pass.AddToResidual(layer.ffn_norm);
+    }
+    for (const Pass& pass : passes) {
+      const int terms = FeedForward(pass, layer, pass.a.routes[i]);
+      pass.AddToResidual(layer.next_norm, terms,
+                         taps.empty() ? Tap{} : taps[i]);
+    }
   }
+  passes.back().ops.CatchUp();
 }
 
 }  // namespace kdtree

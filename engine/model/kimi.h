@@ -40,8 +40,10 @@ KimiWeights DescribeKimi(const TargetConfig& config, Shard shard,
                          ManifestWriter& manifest);
 
 // Writes the KV of every row, and leaves its final hidden state in pass.a.x.
-// `taps` has one element for each layer, or none. Collective.
-void RunKimi(const Pass& pass, const KimiWeights& w, KvPool cache,
+// There is one pass, or there are two halves that take turns; the first must
+// not need the KV of the second. `taps` has one element for each layer, or
+// none. Collective.
+void RunKimi(std::span<const Pass> passes, const KimiWeights& w, KvPool cache,
              std::span<const Tap> taps);
 
 }  // namespace kdtree

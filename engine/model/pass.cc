@@ -9,7 +9,8 @@ AddNormParams AddNorm(const Pass& pass, Norm norm) {
           .width = pass.a.hidden,
           .residual = pass.a.residual,
           .norm = norm,
-          .out = pass.a.x};
+          .out = pass.a.x,
+          .may_lag = pass.batch.is_half};
 }
 
 }  // namespace
@@ -32,6 +33,7 @@ void Pass::AddToResidual(Norm norm, int term_count, Tap tap) const {
   AddNormParams params = AddNorm(*this, norm);
   params.term_count = term_count;
   params.tap = tap;
+  if (tap.columns > 0) params.tap.out = a.taps;
   ops.AllReduceAddNorm(params);
 }
 

@@ -21,6 +21,7 @@ struct Pass {
   void StartResidual(Norm norm) const;
 
   // residual += terms; x = norm(residual). Collective.
+  // A tap goes to a.taps.
   void AddToResidual(Norm norm, int term_count = 1, Tap tap = {}) const;
 
   void Linear(const Real* in, Matrix weight, Real* out) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "kernels/ops.h"
 
 namespace kdtree {
 namespace {
@@ -16,6 +17,13 @@ StepReport Outline(const StepPlan& plan) {
   if (report.draft_rows == 0) return report;
   for (const Stream& stream : plan.streams) report.drafts += stream.budget > 0;
   return report;
+}
+
+// Such a step has more launches than a GPU's queue holds, so launching it waits
+// for much of it to run. The tokens of the step before must not wait too.
+bool IsSlowToLaunch(const StepPlan& plan) {
+  return std::ssize(plan.chunk_tokens) > kSameBitsRows ||
+         !plan.restores.empty();
 }
 
 }  // namespace
@@ -81,24 +89,25 @@ absl::Status Scheduler::health() const {
   return health_.ok() ? runner_->health() : health_;
 }
 
-// The device always has the next step queued while the host commits the last.
+// The device has the next step queued while the host commits the last.
 absl::Status Scheduler::Serve() {
   while (true) {
     const absl::Status open = Receive();
     const bool step_in_flight = batcher_.uncommitted_steps() > 0;
-    if (open.ok()) {
-      if (auto plan = batcher_.Plan()) {
-        speculator_.Shape(*plan);
-        runner_->Launch(*plan);
-        reports_.push_back(Outline(*plan));
-      }
+    std::optional<StepPlan> plan = open.ok() ? batcher_.Plan() : std::nullopt;
+    if (plan) {
+      speculator_.Shape(*plan);
+      reports_.push_back(Outline(*plan));
     }
+    const bool deferred = plan && IsSlowToLaunch(*plan);
+    if (plan && !deferred) runner_->Launch(*plan);
     if (step_in_flight) {
       ASSIGN_OR_RETURN(const StepResult result, runner_->Collect());
       speculator_.Observe(result, runner_->drafts(), runner_->step_seconds());
       Report(result);
       batcher_.Commit(result, runner_->step_seconds());
     }
+    if (deferred) runner_->Launch(*plan);
     RETURN_IF_ERROR(open);
   }
 }

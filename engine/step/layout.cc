@@ -134,6 +134,22 @@ Workspace TakeWorkspace(Arena& arena, size_t real_size, const RankSpec& spec,
 
 }  // namespace
 
+Activations Layout::ActivationsFrom(int row, size_t real_size) const {
+  Activations a = workspace.activations;
+  const auto skip = [&](Real*& rows, size_t width) {
+    rows = reinterpret_cast<Real*>(reinterpret_cast<std::byte*>(rows) +
+                                   row * width * real_size);
+  };
+  a.residual += ptrdiff_t{row} * a.hidden;
+  skip(a.x, a.hidden);
+  skip(a.terms, size_t{1} * (op_limits.top_k + 1) * a.hidden);
+  if (dflash) skip(a.taps, dflash->fc.cols);
+  for (Route*& routes : a.routes) {
+    if (routes != nullptr) routes += ptrdiff_t{row} * op_limits.top_k;
+  }
+  return a;
+}
+
 Layout Layout::At(std::byte* memory, const Backend& backend,
                   const RankSpec& spec, int pages) {
   Arena arena(memory);
@@ -150,8 +166,7 @@ Layout Layout::At(std::byte* memory, const Backend& backend,
   layout.state = TakeState(arena, backend.real_size(), spec, layout, pages);
   layout.workspace = TakeWorkspace(arena, backend.real_size(), spec, layout);
   if (spec.draft) {
-    layout.taps = DflashTaps(*spec.draft, spec.target, spec.shard,
-                             layout.workspace.activations.taps);
+    layout.taps = DflashTaps(*spec.draft, spec.target, spec.shard);
   }
   layout.bytes = arena.used();
   return layout;

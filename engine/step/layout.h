@@ -44,6 +44,10 @@ struct Layout {
   static Layout At(std::byte* memory, const Backend& backend,
                    const RankSpec& spec, int pages);
 
+  // For a half whose rows begin at `row`. It shares the arrays that hold
+  // nothing from one turn to the next.
+  Activations ActivationsFrom(int row, size_t real_size) const;
+
   KimiWeights kimi;
   Manifest kimi_manifest;
   std::optional<DflashWeights> dflash;

@@ -11,6 +11,7 @@
 #include "base/status.h"
 #include "engine/model/loader.h"
 #include "engine/model/skipped.h"
+#include "engine/step/halves.h"
 #include "engine/step/wire.h"
 #include "spdlog/spdlog.h"
 
@@ -228,7 +229,16 @@ void Rank::UploadNotes(std::span<const TokenNote> notes) {
 
 void Rank::Launch(const StepPlan& plan) {
   CHECK(launched_ - collected_ < kStepsInFlight);
-  int tree_rows = CheckPlan(plan, spec_.limits);
+  const int tree_rows = CheckPlan(plan, spec_.limits);
+  if (plan.chunks.empty()) return Enqueue(plan, /*leading_chunks=*/0);
+  StepPlan arranged = plan;
+  const int rows = tree_rows + static_cast<int>(plan.chunk_tokens.size());
+  const int leading_chunks = ArrangeChunks(arranged, backend_.PaysToLag(rows));
+  Enqueue(arranged, leading_chunks);
+}
+
+void Rank::Enqueue(const StepPlan& plan, int leading_chunks) {
+  int tree_rows = plan.TreeRows();
   const bool drafted = plan.Budgets() > 0;
   const auto streams = static_cast<int>(plan.streams.size());
   Flight& flight = flights_[launched_++ % kStepsInFlight];
@@ -251,7 +261,7 @@ void Rank::Launch(const StepPlan& plan) {
     }
   }
   if (!plan.chunks.empty()) {
-    stages_.Verify(tree_rows, drafted, plan);
+    stages_.Verify(tree_rows, drafted, plan, leading_chunks);
   } else if (streams > 0) {
     tree_rows = (drafted ? verify_graphs_ : plain_graphs_).Replay(tree_rows);
   }

@@ -106,6 +106,7 @@ class Rank : public StepRunner {
 
   absl::Status LoadModels(const WeightSource& source);
   absl::Status WarmUp();
+  void Enqueue(const StepPlan& plan, int leading_chunks);
   void Upload(const StepPlan& plan, Flight& flight);
   void DownloadRoutes(int tree_rows, Flight& flight);
   void UploadNotes(std::span<const TokenNote> notes);

@@ -1,6 +1,9 @@
 #include "engine/step/stages.h"
 
 #include <algorithm>
+#include <initializer_list>
+
+#include "engine/step/halves.h"
 
 namespace kdtree {
 
@@ -44,13 +47,14 @@ void Stages::Draft(int capacity) const {
                       .cursors = state.cursors});
 }
 
-void Stages::Verify(int tree_rows, bool drafted, const StepPlan& plan) const {
+void Stages::Verify(int tree_rows, bool drafted, const StepPlan& plan,
+                    int leading_chunks) const {
   const Workspace& work = layout_.workspace;
   const Streams streams = StreamsUpTo(tree_rows);
   const bool has_trees = tree_rows > 0;
   if (has_trees) BuildTrees(streams, drafted);
   const Pass pass = PackRows(streams, tree_rows, drafted, plan);
-  RunKimi(pass, layout_.kimi, layout_.state.target_kv, layout_.taps);
+  RunTarget(pass, leading_chunks);
   if (has_trees) {
     ops_.Sample({.logits = pass.LmHead(layout_.kimi.vocabulary, tree_rows),
                  .batch = pass.batch,
@@ -65,7 +69,7 @@ void Stages::Verify(int tree_rows, bool drafted, const StepPlan& plan) const {
 void Stages::Rehearse() const {
   const Pass pass = PackRows(StreamsUpTo(1), layout_.op_limits.rows,
                              /*drafted=*/spec_.draft.has_value(), {});
-  RunKimi(pass, layout_.kimi, layout_.state.target_kv, layout_.taps);
+  RunTarget(pass, /*leading_chunks=*/0);
   StoreDraftContext(pass);
 }
 
@@ -100,17 +104,29 @@ Pass Stages::PackRows(Streams streams, int tree_rows, bool drafted,
       .size = tree_rows + static_cast<int>(plan.chunk_tokens.size()),
       .tree_rows = tree_rows,
       .plain = !drafted && plan.chunks.empty(),
-      .page_table = state.page_table};
+      .page_table = state.page_table,
+      .chunks = plan.chunks.data(),
+      .chunk_count = static_cast<int>(plan.chunks.size())};
   ops_.PackRows({.streams = streams,
                  .cursors = state.cursors,
                  .trees = work.trees,
                  .chunks = packed.chunks,
-                 .chunk_count = static_cast<int>(plan.chunks.size()),
+                 .chunk_count = batch.chunk_count,
                  .chunk_tokens = packed.chunk_tokens,
                  .first_scratch_cell = state.first_scratch_cell,
                  .batch = batch,
                  .first_rows = work.first_rows});
   return {ops_, batch, work.activations};
+}
+
+void Stages::RunTarget(const Pass& pass, int leading_chunks) const {
+  const auto run = [this](std::initializer_list<Pass> passes) {
+    RunKimi(passes, layout_.kimi, layout_.state.target_kv, layout_.taps);
+  };
+  if (leading_chunks == 0) return run({pass});
+  const auto [leader, follower] = Halve(pass.batch, leading_chunks);
+  run({{ops_, leader, layout_.ActivationsFrom(follower.size, ops_.real_size())},
+       {ops_, follower, pass.a}});
 }
 
 // Rejected rows get context too: it goes to scratch cells, and costs less than

@@ -5,7 +5,7 @@
 #include "engine/step/plan.h"
 #include "engine/step/spec.h"
 #include "engine/step/wire.h"
-#include "kernels/ops.h"
+#include "kernels/backend.h"
 
 namespace kdtree {
 
@@ -13,7 +13,7 @@ namespace kdtree {
 class Stages {
  public:
   // The arguments must outlive this.
-  Stages(Ops& ops, const RankSpec& spec, const Layout& layout)
+  Stages(Backend& ops, const RankSpec& spec, const Layout& layout)
       : ops_(ops), spec_(spec), layout_(layout) {}
 
   Streams StreamsUpTo(int capacity) const;
@@ -26,8 +26,10 @@ class Stages {
 
   // Builds the streams' trees in `tree_rows` rows, runs them and the chunks of
   // `plan`, and keeps each tree's matching path. Only its chunks tie the work
-  // to one plan. Unless the step `drafted`, each tree is its root.
-  void Verify(int tree_rows, bool drafted, const StepPlan& plan = {}) const;
+  // to one plan. Unless the step `drafted`, each tree is its root. The
+  // `leading_chunks` are from ArrangeChunks.
+  void Verify(int tree_rows, bool drafted, const StepPlan& plan = {},
+              int leading_chunks = 0) const;
 
   // Runs both models over the largest batch, all of it padding. REQUIRES: the
   // plan has no streams.
@@ -38,10 +40,11 @@ class Stages {
   void BuildTrees(Streams streams, bool drafted) const;
   Pass PackRows(Streams streams, int tree_rows, bool drafted,
                 const StepPlan& plan) const;
+  void RunTarget(const Pass& pass, int leading_chunks) const;
   void StoreDraftContext(const Pass& pass) const;
   void Accept(Streams streams, const Batch& batch, bool drafted) const;
 
-  Ops& ops_;
+  Backend& ops_;
   const RankSpec& spec_;
   const Layout& layout_;
 };

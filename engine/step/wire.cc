@@ -34,7 +34,7 @@ size_t PackedPlan::MaxBytes(const StepLimits& limits) {
       .streams = slots,
       .grants = slots * limits.pages_per_slot,
       .resets = slots,
-      .chunks = slots,
+      .chunks = slots + 1,  // See ArrangeChunks.
       .chunk_tokens = static_cast<size_t>(limits.chunk_tokens)};
   return LayOutPlan(nullptr, most).bytes;
 }

@@ -5,8 +5,8 @@ namespace kdtree::check {
 Checks AllChecks() {
   Checks all;
   for (const Checks& part :
-       {DenseChecks(), MlaChecks(), MoeChecks(), DraftChecks(), SampleChecks(),
-        TreeChecks(), StepChecks()}) {
+       {DenseChecks(), MlaChecks(), PromptChecks(), MoeChecks(), DraftChecks(),
+        SampleChecks(), TreeChecks(), StepChecks()}) {
     all.insert(all.end(), part.begin(), part.end());
   }
   return all;

@@ -66,6 +66,7 @@ Checks DenseChecks();
 Checks DraftChecks();
 Checks MlaChecks();
 Checks MoeChecks();
+Checks PromptChecks();
 Checks SampleChecks();
 Checks StepChecks();
 Checks TreeChecks();

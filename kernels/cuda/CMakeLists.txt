@@ -13,12 +13,14 @@ find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ENV NCCL_ROOT ${CUDATool
              PATH_SUFFIXES lib REQUIRED)
 
 add_library(kdtree_cuda ${without_cuda}
-  collectives/exchange.cu collectives/idle.cu collectives/join.cc collectives/nccl.cc
+  collectives/exchange.cu collectives/idle.cu collectives/join.cc collectives/long_sums.cc
+  collectives/nccl.cc
   collectives/peers.cc collectives/probe.cc collectives/simulated_link.cc
   backend.cc cuda_ops.cc describe.cc queue.cc workspace.cc
   compact_kv.cu draft_attention.cu draft_kv.cu draft_merge.cu
   experts_decode.cu experts_prefill.cu linear.cu
   mla_absorb.cu mla_attend.cu mla_merge.cu mla_plan.cu move_pages.cu residual.cu route.cu rows.cu
+  prompt_attend.cu prompt_expand.cu
   sample.cu settle.cu top_candidates.cu tree_accept.cu tree_build.cu weights.cu)
 target_compile_options(kdtree_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")

@@ -5,6 +5,7 @@
 #include "kernels/cuda/mla.h"
 #include "kernels/cuda/moe.h"
 #include "kernels/cuda/move_pages.h"
+#include "kernels/cuda/prompt.h"
 #include "kernels/cuda/real.h"
 #include "kernels/cuda/residual.h"
 #include "kernels/cuda/sample.h"
@@ -43,12 +44,21 @@ void CudaOps::MlaProject(const MlaProjectParams& p) {
                {workspace_.query_latents,
                 p.batch.size,
                 {w.query_up, Rounded(workspace_.queries, w.query_up.rows)}});
-  AbsorbAndCache(queue_, p, {workspace_.mla_down, workspace_.queries});
+  const MlaProjections projections = {workspace_.mla_down, workspace_.queries};
+  MlaProjectParams absorbed = p;
+  absorbed.batch = AbsorbedPart(p.batch);
+  AbsorbAndCache(queue_, absorbed, projections);
+  CacheAndRotate(queue_, p, projections, absorbed.batch.size);
 }
 
 void CudaOps::MlaAttend(const MlaAttendParams& p) {
-  AttendSpans(queue_, p, workspace_.attention, workspace_.partials);
-  MergeSpans(queue_, p, workspace_.attention, workspace_.partials);
+  MlaAttendParams absorbed = p;
+  absorbed.batch = AbsorbedPart(p.batch);
+  if (absorbed.batch.size > 0) {
+    AttendSpans(queue_, absorbed, workspace_.attention, workspace_.partials);
+    MergeSpans(queue_, absorbed, workspace_.attention, workspace_.partials);
+  }
+  AttendExpanded(queue_, blas_, p, absorbed.batch, workspace_.prompt);
 }
 
 void CudaOps::Moe(const MoeParams& p) {
@@ -85,8 +95,18 @@ void CudaOps::Embed(const EmbedParams& p) { cuda::Embed(queue_, p); }
 void CudaOps::AllReduceAddNorm(const AddNormParams& p) {
   collective_ ? collective_->AllReduceAddNorm(p) : AddNorm(queue_, p);
 }
+// A second half reads each layer's weights again, which takes about this long.
+bool CudaOps::PaysToLag(int rows) const {
+  constexpr double kSecondHalfSeconds = 400e-6;
+  return collective_ && collective_->LagSeconds(rows) > kSecondHalfSeconds;
+}
+void CudaOps::CatchUp() {
+  if (collective_) collective_->CatchUp();
+}
 void CudaOps::PlanAttention(const Batch& batch) {
-  cuda::PlanAttention(queue_, batch, workspace_.attention);
+  const Batch absorbed = AbsorbedPart(batch);
+  if (absorbed.size > 0)
+    cuda::PlanAttention(queue_, absorbed, workspace_.attention);
 }
 void CudaOps::DraftBlocks(const DraftBlocksParams& p) {
   cuda::DraftBlocks(queue_, p);

@@ -19,6 +19,8 @@ class CudaOps : public Backend {
   void Linear(const LinearParams& params) final;
   void Mlp(const MlpParams& params) final;
   void AllReduceAddNorm(const AddNormParams& params) final;
+  bool PaysToLag(int rows) const final;
+  void CatchUp() final;
   void PlanAttention(const Batch& batch) final;
   void MlaProject(const MlaProjectParams& params) final;
   void MlaAttend(const MlaAttendParams& params) final;

@@ -32,6 +32,9 @@ Workspace::Workspace(const OpLimits& limits, const Gpu& gpu, int ranks,
   partials.latents = attend.Take<float>(partial_heads * kLatentDim);
   partials.states = attend.Take<SoftmaxState>(partial_heads);
 
+  Arena expand = lasting;
+  prompt = PromptScratch::Take(expand, limits);
+
   Arena mlp = lasting;
 
   blas_sums = mlp.Take<float>(rows * 2 * limits.mlp_width);
@@ -50,8 +53,8 @@ Workspace::Workspace(const OpLimits& limits, const Gpu& gpu, int ranks,
   Arena draft = lasting;
   drafting = draft.Take<std::byte>(DraftScratchBytes(limits, gpu));
 
-  bytes = std::max(
-      {project.used(), attend.used(), mlp.used(), sample.used(), draft.used()});
+  bytes = std::max({project.used(), attend.used(), expand.used(), mlp.used(),
+                    sample.used(), draft.used()});
 }
 
 }  // namespace kdtree::cuda

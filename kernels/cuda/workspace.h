@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/mla.h"
 #include "kernels/cuda/moe.h"
+#include "kernels/cuda/prompt.h"
 #include "kernels/cuda/queue.h"
 #include "kernels/limits.h"
 
@@ -36,6 +37,7 @@ struct Workspace {
   Bf16* queries = nullptr;
 
   Partials partials;
+  PromptScratch prompt;
 
   float* blas_sums = nullptr;
   Bf16* mlp_activations = nullptr;

@@ -58,7 +58,7 @@ absl::StatusOr<Figures> TimeStreams(Backend& backend, Rank& rank,
                         .tree_rows = rows,
                         .page_table = hollow.state.page_table},
                        hollow.workspace.activations};
-    RunKimi(pass, hollow.kimi, hollow.state.target_kv, /*taps=*/{});
+    RunKimi({&pass, 1}, hollow.kimi, hollow.state.target_kv, /*taps=*/{});
     pass.LmHead(hollow.kimi.vocabulary, rows);
   };
   ASSIGN_OR_RETURN(const double drafting, TimeInGraph(backend, kCalls, draft));

@@ -107,15 +107,19 @@ def test_four_ranks_accept_as_many_drafts_as_one(serve, prompts, report, cpu_onl
     assert split == pytest.approx(alone, rel=0.02)
 
 
-def test_processes_speculate_on_a_prompt_of_many_frames(serve_processes, serve, prompts, backend):
-    """400 rows of sums do not fit in one frame between processes."""
+@pytest.mark.parametrize("tokens", [400, 700])
+def test_processes_speculate_on_a_prompt_of_many_frames(
+    tokens, serve_processes, serve, prompts, backend
+):
+    """400 rows of sums do not fit in one frame between processes. A GPU takes 700 in two halves."""
     with (
         serve() as one,
         serve_processes(
-            2, draft_model=DRAFT, speculation="tree:7", max_num_batched_tokens=512
+            2, draft_model=DRAFT, speculation="tree:7", max_num_batched_tokens=1024
         ) as two,
     ):
-        prompt = one.client.tokenize("".join(prompts))[:400]
+        prompt = one.client.tokenize("".join(prompts))[:tokens]
+        assert len(prompt) == tokens
         asked = request(prompt, max_tokens=16, ignore_eos=True, logprobs=5)
         answer = two.client.generate(asked)
         backend.assert_equal(answer, one.client.generate(asked), 16)

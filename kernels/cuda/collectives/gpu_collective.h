@@ -20,6 +20,13 @@ class GpuCollective {
   // Every rank gets the same bits.
   virtual void AllReduceAddNorm(const AddNormParams& params) = 0;
 
+  // As Ops::CatchUp.
+  virtual void CatchUp() {}
+
+  // About how long the links take over a sum of so many rows of Kimi's width,
+  // and the same on every rank. Zero if sums cannot lag.
+  virtual double LagSeconds(int /*rows*/) const { return 0; }
+
   // Lays every rank's `mine` end to end in `all`, by rank. Both addresses and
   // `bytes` are multiples of 16.
   virtual void AllGather(const void* mine, void* all, size_t bytes) = 0;

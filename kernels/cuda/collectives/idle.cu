@@ -8,16 +8,16 @@ __global__ void IdleKernel(uint64_t nanoseconds) {
   StartNextKernel();
   AwaitPreviousKernel();
   const uint64_t start = Nanoseconds();
-  while (Nanoseconds() - start < nanoseconds) {
+  while (threadIdx.x == 0 && Nanoseconds() - start < nanoseconds) {
   }
+  __syncthreads();
 }
 
 }  // namespace
 
-void Idle(Queue& queue, int blocks, double microseconds) {
+void Idle(Queue& queue, const Grid& grid, double microseconds) {
   if (microseconds <= 0) return;
-  queue.Launch(IdleKernel, {.blocks = dim3(blocks), .threads = 32},
-               static_cast<uint64_t>(microseconds * 1e3));
+  queue.Launch(IdleKernel, grid, static_cast<uint64_t>(microseconds * 1e3));
 }
 
 }  // namespace kdtree::cuda

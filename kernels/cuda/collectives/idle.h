@@ -4,7 +4,7 @@
 
 namespace kdtree::cuda {
 
-// Enqueues `blocks` blocks that do nothing for that long.
-void Idle(Queue& queue, int blocks, double microseconds);
+// Enqueues a grid that does nothing for that long.
+void Idle(Queue& queue, const Grid& grid, double microseconds);
 
 }  // namespace kdtree::cuda

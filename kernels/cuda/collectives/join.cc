@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <set>
 #include <utility>
 #include <vector>
@@ -43,6 +44,19 @@ class Router final : public GpuCollective {
     if (method == Method::kNccl) return nccl_->AllReduceAddNorm(params);
     peers_->set_shots(method == Method::kOneShot ? Shots::kOne : Shots::kTwo);
     peers_->AllReduceAddNorm(params);
+  }
+
+  void CatchUp() override {
+    if (nccl_) nccl_->CatchUp();
+  }
+
+  // From the largest sum that was timed, whose values were twice as wide.
+  double LagSeconds(int rows) const override {
+    for (const Timing& timing : timings_ | std::views::reverse) {
+      if (timing.nccl != Timing::kUntimed)
+        return timing.nccl * 1e-6 * rows / timing.rows / 2;
+    }
+    return 0;
   }
 
   // Our gather loads the links as a one-shot sum of as many bytes does.

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "kernels/cuda/real.h"
+#include "kernels/cuda/collectives/long_sums.h"
 #include "kernels/cuda/residual.h"
 
 namespace kdtree::cuda {
@@ -43,7 +43,14 @@ void Configure(const CudaOptions& options, int rank, bool avoid_peer_memory) {
 class Nccl final : public GpuCollective {
  public:
   Nccl(Queue& queue, int ranks, std::chrono::milliseconds limit, Buffer sums)
-      : queue_(queue), ranks_(ranks), limit_(limit), sums_(std::move(sums)) {}
+      : queue_(queue),
+        ranks_(ranks),
+        limit_(limit),
+        sums_(std::move(sums)),
+        long_sums_(queue, [this](Queue& on, const Bf16* mine, Bf16* all,
+                                 size_t count) {
+          AllReduce(on, mine, all, count, ncclBfloat16);
+        }) {}
 
   Nccl(const Nccl&) = delete;
   Nccl& operator=(const Nccl&) = delete;
@@ -70,8 +77,8 @@ class Nccl final : public GpuCollective {
     std::byte* data = sums_.get();
     queue_.Note(cudaMemsetAsync(data, 0, kSumBytes, queue_.stream()));
     for (size_t bytes = kSumBytes; bytes >= 512; bytes /= growth) {
-      AllReduce(data, data, bytes / sizeof(float), ncclFloat32);
-      AllReduce(data, data, bytes / sizeof(Bf16), ncclBfloat16);
+      AllReduce(queue_, data, data, bytes / sizeof(float), ncclFloat32);
+      AllReduce(queue_, data, data, bytes / sizeof(Bf16), ncclBfloat16);
       AllGather(data + kSumBytes / 2, data, bytes / 2 / ranks_);
     }
   }
@@ -79,21 +86,15 @@ class Nccl final : public GpuCollective {
   int ranks() const override { return ranks_; }
 
   void AllReduceAddNorm(const AddNormParams& params) override {
-    const size_t count = static_cast<size_t>(params.rows) * params.width;
-    if (params.rows <= kSameBitsRows) {
-      auto* sums = reinterpret_cast<float*>(sums_.get());
-      SumOwnTerms(queue_, params, sums);
-      AllReduce(sums, sums, count, ncclFloat32);
-      AddNormOfSums(queue_, params, sums);
-      return;
-    }
-    // Prefill is bound by the link, so it takes half the bytes.
-    Bf16* sums = AsBf16(params.out);
-    const bool summed = params.term_count == 1;
-    if (!summed) SumOwnTerms(queue_, params, sums);
-    AllReduce(summed ? AsBf16(params.terms) : sums, sums, count, ncclBfloat16);
+    if (params.rows > kSameBitsRows) return long_sums_.AllReduceAddNorm(params);
+    auto* sums = reinterpret_cast<float*>(sums_.get());
+    SumOwnTerms(queue_, params, sums);
+    AllReduce(queue_, sums, sums,
+              static_cast<size_t>(params.rows) * params.width, ncclFloat32);
     AddNormOfSums(queue_, params, sums);
   }
+
+  void CatchUp() override { long_sums_.CatchUp(); }
 
   void AllGather(const void* mine, void* all, size_t bytes) override {
     Call([&] {
@@ -115,11 +116,11 @@ class Nccl final : public GpuCollective {
   }
 
  private:
-  void AllReduce(const void* mine, void* sums, size_t count,
+  void AllReduce(Queue& queue, const void* mine, void* sums, size_t count,
                  ncclDataType_t type) {
     Call([&] {
       return ncclAllReduce(mine, sums, count, type, ncclSum, comm_,
-                           queue_.stream());
+                           queue.stream());
     });
   }
 
@@ -159,6 +160,7 @@ class Nccl final : public GpuCollective {
   int ranks_;
   std::chrono::milliseconds limit_;
   Buffer sums_;
+  LongSums long_sums_;
   ncclComm_t comm_ = nullptr;
   absl::Status failure_;
   std::jthread aborting_;

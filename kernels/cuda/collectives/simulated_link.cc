@@ -1,43 +1,47 @@
 #include "kernels/cuda/collectives/simulated_link.h"
 
+#include <functional>
 #include <utility>
 
 #include "base/status.h"
+#include "kernels/cuda/collectives/choice.h"
 #include "kernels/cuda/collectives/idle.h"
+#include "kernels/cuda/collectives/long_sums.h"
 #include "kernels/cuda/collectives/peers.h"
-#include "kernels/cuda/real.h"
-#include "kernels/cuda/residual.h"
 
 namespace kdtree::cuda {
 namespace {
 
 constexpr int kRanks = 8;
 constexpr int kOneShotRows = 4;
-constexpr int kNcclBlocks = 16;
+
+// What NCCL's kernel keeps from the rank's own.
+constexpr Grid kLikeNccl = {
+    .blocks = dim3(16), .threads = 640, .shared_bytes = kMaxSharedBytes};
 
 class SimulatedLink final : public GpuCollective {
  public:
   SimulatedLink(Queue& queue, std::unique_ptr<Peers> mirror,
                 CudaOptions::LinkTime link)
-      : queue_(queue), mirror_(std::move(mirror)), link_(std::move(link)) {}
+      : queue_(queue),
+        mirror_(std::move(mirror)),
+        link_(std::move(link)),
+        long_sums_(queue, std::bind_front(&SimulatedLink::LongSum, this)) {}
 
   int ranks() const override { return 1; }
 
   void AllReduceAddNorm(const AddNormParams& params) override {
-    const double wait = link_(sizeof(Bf16) * params.rows * params.width);
-    if (params.rows <= kSameBitsRows) {
-      mirror_->set_shots(params.rows <= kOneShotRows ? Shots::kOne
-                                                     : Shots::kTwo);
-      mirror_->AllReduceAddNorm(params);
-      Idle(queue_, /*blocks=*/1, wait);
-      return;
-    }
-    // The kernels that surround NCCL's.
-    Bf16* sums = AsBf16(params.out);
-    const bool summed = params.term_count == 1;
-    if (!summed) SumOwnTerms(queue_, params, sums);
-    Idle(queue_, kNcclBlocks, wait);
-    AddNormOfSums(queue_, params, summed ? AsBf16(params.terms) : sums);
+    if (params.rows > kSameBitsRows) return long_sums_.AllReduceAddNorm(params);
+    mirror_->set_shots(params.rows <= kOneShotRows ? Shots::kOne : Shots::kTwo);
+    mirror_->AllReduceAddNorm(params);
+    Idle(queue_, {.blocks = dim3(1), .threads = 32},
+         link_(sizeof(Bf16) * params.rows * params.width));
+  }
+
+  void CatchUp() override { long_sums_.CatchUp(); }
+
+  double LagSeconds(int rows) const override {
+    return link_(sizeof(Bf16) * rows * kKimiWidth) * 1e-6;
   }
 
   void AllGather(const void* mine, void* all, size_t bytes) override {
@@ -48,9 +52,19 @@ class SimulatedLink final : public GpuCollective {
   absl::Status Health() override { return mirror_->Health(); }
 
  private:
+  // The copy stands for the writing of the result.
+  void LongSum(Queue& queue, const Bf16* mine, Bf16* sums, size_t count) const {
+    const size_t bytes = sizeof(Bf16) * count;
+    Idle(queue, kLikeNccl, link_(bytes));
+    if (mine != sums)
+      queue.Note(cudaMemcpyAsync(sums, mine, bytes, cudaMemcpyDefault,
+                                 queue.stream()));
+  }
+
   Queue& queue_;
   std::unique_ptr<Peers> mirror_;
   CudaOptions::LinkTime link_;
+  LongSums long_sums_;
 };
 
 }  // namespace

@@ -1,0 +1,218 @@
+// All that surrounds the attention of an expanded chunk: choosing the chunks,
+// making their queries, keys and values, and merging the splits.
+
+#include <algorithm>
+
+#include "kernels/cuda/math.cuh"
+#include "kernels/cuda/prompt.h"
+
+namespace kdtree::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+
+// Tokens times heads, in a piece and at least in the sums: 64 MiB of each.
+constexpr int kScratchHeads = 1 << 17;
+
+// In products of attention, for one head.
+bool IsQuickerExpanded(const Chunk& chunk) {
+  // A dense product is about twice as quick as one of attention.
+  constexpr double kUpProjection = 2 * kHeadDim * kLatentDim / 2;
+  constexpr double kLaunches = 3e7;
+  const double rows = chunk.tokens;
+  const double keys = chunk.position + rows / 2;
+  const double absorbed =
+      rows * (keys * (kMlaCellDim + kLatentDim) + 4 * kUpProjection);
+  const double expanded =
+      RoundUp(chunk.tokens, kTileRows) * keys * (kQueryDim + kHeadDim) +
+      (chunk.position + rows) * kUpProjection + kLaunches;
+  return expanded < absorbed;
+}
+
+Grid WarpPerItem(int items) {
+  return {.blocks = dim3(CeilDiv(items, kWarps)),
+          .threads = kWarps * kWarpSize};
+}
+
+__device__ int Item() { return blockIdx.x * kWarps + threadIdx.x / kWarpSize; }
+
+// An item is a row.
+__global__ void RotateQueriesKernel(const __grid_constant__ MlaProjectParams p,
+                                    MlaProjections in) {
+  AwaitPreviousKernel();
+  const int lane = threadIdx.x % kWarpSize;
+  const int64_t row = Item();
+  if (row >= p.batch.size) return;
+  const int rank = p.weights.query_up.cols;
+  const float* latent = in.down + row * p.weights.down.rows;
+  float squares = 0;
+#pragma unroll 4
+  for (int i = lane * 4; i < rank; i += kWarpSize * 4)
+    squares += SumOfSquares(Load<float4>(latent + i));
+  const float inverse_rms =
+      InverseRms(WarpSum(squares), rank, kLatentNormEpsilon);
+
+  const int heads = p.weights.heads;
+  const int position = p.batch.rows[row].position;
+  const uint64_t turns = p.rotary.turns[lane];
+  const Bf16* __restrict__ from = in.queries + row * heads * kQueryDim;
+  Bf16* __restrict__ to = AsBf16(p.queries) + row * heads * kMlaCellDim;
+#pragma unroll 4
+  for (int head = 0; head < heads; ++head) {
+    const float4 plain = UnpackFour(Load<uint2>(from + lane * 4));
+    const float2 rotated =
+        Rotate(UnpackPair(Load<uint32_t>(from + kHeadDim + lane * 2)), position,
+               turns, p.rotary.amplitude * inverse_rms);
+    Store(to + lane * 4, PackFour(plain * inverse_rms));
+    Store(to + kHeadDim + lane * 2, PackPair(rotated.x, rotated.y));
+    from += kQueryDim;
+    to += kMlaCellDim;
+  }
+}
+
+int PaddedTokens(const PieceJob& job) {
+  return RoundUp(job.end - job.begin, kTileKeys);
+}
+
+// An item is a token of the piece, or of its padding.
+__global__ void GatherKernel(const __grid_constant__ MlaAttendParams p,
+                             int slot, const __grid_constant__ PieceJob job) {
+  AwaitPreviousKernel();
+  const int position = job.begin + Item();
+  for (int column = threadIdx.x % kWarpSize * 8; column < kMlaCellDim;
+       column += kWarpSize * 8) {
+    uint4 values = {};
+    if (position < job.end) {
+      const int cell = p.batch.page_table.Cell(slot, position);
+      values = Load<uint4>(AsBf16(p.cache.data) +
+                           p.cache.Offset(p.layer, cell) + column);
+    }
+    Store(column < kLatentDim
+              ? job.piece.latents + Item() * kLatentDim + column
+              : job.piece.rotated + Item() * kRopeDim + column - kLatentDim,
+          values);
+  }
+}
+
+void Expand(Queue& queue, const Blas& blas, const MlaAttendParams& p, int slot,
+            const PieceJob& job) {
+  const Piece& piece = job.piece;
+  const int tokens = PaddedTokens(job);
+  const int width = p.heads * kHeadDim;
+  queue.Launch(GatherKernel, WarpPerItem(tokens), p, slot, job);
+  const float one = 1;
+  const float zero = 0;
+  const cublasStatus_t status = cublasGemmStridedBatchedEx(
+      blas.handle, CUBLAS_OP_N, CUBLAS_OP_N, kHeadDim, tokens, kLatentDim, &one,
+      p.key_up.data, CUDA_R_16BF, kHeadDim, int64_t{kLatentDim} * kHeadDim,
+      piece.latents, CUDA_R_16BF, kLatentDim, /*strideB=*/0, &zero, piece.keys,
+      CUDA_R_16BF, width, kHeadDim, p.heads, CUBLAS_COMPUTE_32F,
+      CUBLAS_GEMM_DEFAULT);
+  if (status != CUBLAS_STATUS_SUCCESS) queue.Note(cudaErrorLaunchFailure);
+  Linear(queue, blas,
+         {piece.latents, tokens, {p.value_up, Rounded(piece.values, width)}});
+}
+
+// An item is one head of a row.
+__global__ void MergeSplitsKernel(RunningSums sums, int splits, int items,
+                                  Bf16* out) {
+  AwaitPreviousKernel();
+  if (Item() >= items) return;
+  const int column = threadIdx.x % kWarpSize * 4;
+  float largest = -INFINITY;
+  for (int i = Item(); i < splits * items; i += items)
+    largest = fmaxf(largest, sums.states[i].max);
+  float total = 0;
+  float4 value = {};
+#pragma unroll 4
+  for (int i = Item(); i < splits * items; i += items) {
+    const float weight = exp2f(sums.states[i].max - largest);
+    total += sums.states[i].sum * weight;
+    value = value +
+            Load<float4>(sums.values + int64_t{i} * kHeadDim + column) * weight;
+  }
+  Store(out + int64_t{Item()} * kHeadDim + column,
+        PackFour(value * __fdividef(1, total)));
+}
+
+void AttendChunk(Queue& queue, const Blas& blas, const MlaAttendParams& p,
+                 const Chunk& chunk, int64_t first_row,
+                 const PromptScratch& scratch) {
+  const int end = chunk.position + chunk.tokens;
+  const int pieces = CeilDiv(end, scratch.piece.capacity);
+  const int length = RoundUp(CeilDiv(end, pieces), kTileKeys);
+  PieceJob job = {
+      .queries = AsBf16(p.queries) + first_row * p.heads * kMlaCellDim,
+      .rows = chunk.tokens,
+      .heads = p.heads,
+      .position = chunk.position,
+      .scale = p.scale,
+      .piece = scratch.piece,
+      .end = std::min(length, end),
+      .sums = scratch.sums};
+  job.splits = ChooseSplits(job, queue.gpu());
+  for (; job.begin < end; job.begin += length) {
+    job.end = std::min(job.begin + length, end);
+    Expand(queue, blas, p, chunk.slot, job);
+    AttendPiece(queue, job);
+  }
+  const int items = job.rows * p.heads;
+  queue.Launch(MergeSplitsKernel, WarpPerItem(items), job.sums, job.splits,
+               items, AsBf16(p.out) + first_row * p.heads * kHeadDim);
+}
+
+}  // namespace
+
+Batch AbsorbedPart(const Batch& batch) {
+  Batch part = batch;
+  if (batch.size <= kSameBitsRows) return part;
+  while (part.chunk_count > 0 &&
+         IsQuickerExpanded(part.chunks[part.chunk_count - 1]))
+    part.size -= part.chunks[--part.chunk_count].tokens;
+  return part;
+}
+
+PromptScratch PromptScratch::Take(Arena& arena, const OpLimits& limits) {
+  if (limits.rows <= kSameBitsRows) return {};
+  const int most = kScratchHeads / std::max(limits.heads, 8);
+  const int tokens = RoundUp(std::min(most, limits.context), kTileKeys);
+  const int rows = std::max(most, limits.rows);
+  const size_t width = size_t{kHeadDim} * limits.heads;
+  return {{.capacity = tokens,
+           .latents = arena.Take<Bf16>(size_t{kLatentDim} * tokens),
+           .rotated = arena.Take<Bf16>(size_t{kRopeDim} * tokens),
+           .keys = arena.Take<Bf16>(width * tokens),
+           .values = arena.Take<Bf16>(width * tokens)},
+          {.capacity = rows,
+           .values = arena.Take<float>(width * rows),
+           .states = arena.Take<SoftmaxState>(width / kHeadDim * rows)}};
+}
+
+void CacheAndRotate(Queue& queue, const MlaProjectParams& params,
+                    const MlaProjections& projections, int first_row) {
+  const int64_t heads = int64_t{first_row} * params.weights.heads;
+  const MlaProjections in = {
+      projections.down + int64_t{first_row} * params.weights.down.rows,
+      projections.queries + heads * kQueryDim};
+  MlaProjectParams rest = params;
+  rest.batch.rows += first_row;
+  rest.batch.size -= first_row;
+  rest.queries =
+      reinterpret_cast<Real*>(AsBf16(params.queries) + heads * kMlaCellDim);
+  queue.Launch(RotateQueriesKernel, WarpPerItem(rest.batch.size), rest, in);
+  rest.weights.heads = 0;  // Nothing is absorbed.
+  AbsorbAndCache(queue, rest, in);
+}
+
+void AttendExpanded(Queue& queue, const Blas& blas,
+                    const MlaAttendParams& params, const Batch& absorbed,
+                    const PromptScratch& scratch) {
+  int row = absorbed.size;
+  for (int i = absorbed.chunk_count; i < params.batch.chunk_count; ++i) {
+    const Chunk& chunk = params.batch.chunks[i];
+    AttendChunk(queue, blas, params, chunk, row, scratch);
+    row += chunk.tokens;
+  }
+}
+
+}  // namespace kdtree::cuda

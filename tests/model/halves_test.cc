@@ -1,0 +1,117 @@
+// A step that runs as two halves computes what it would in one piece.
+
+#include "engine/step/halves.h"
+
+#include <optional>
+#include <utility>
+
+#include "kernels/cpu/cpu_backend.h"
+#include "tests/model/harness.h"
+
+namespace kdtree {
+namespace {
+
+using testing::ElementsAre;
+using testing::FieldsAre;
+
+constexpr StepLimits kLimits = {.slots = 3,
+                                .tree_budget = 7,
+                                .tree_rows = 16,
+                                .chunk_tokens = 700,
+                                .pages_per_slot = 22};
+constexpr int kShort = 40;
+constexpr int kLong = 660;
+
+// Slot 0 decodes. The other two have prompts that end in this step.
+StepPlan MixedPlan(int vocab_size) {
+  return {.resets = {{1, {kShort, 5}}, {2, {kLong, 6}}},
+          .streams = {{.slot = 0, .budget = 7, .width = 2, .sampling = kGreedy},
+                      {.slot = 1, .sampling = kGreedy},
+                      {.slot = 2, .sampling = kGreedy}},
+          .chunks = {{1, 0, kShort}, {2, 0, kLong}},
+          .chunk_tokens = RandomTokens(kShort + kLong, vocab_size, 1)};
+}
+
+TEST(ArrangeChunksTest, TheEarlierPartOfAChunkLeads) {
+  StepPlan plan = MixedPlan(1000);
+  const Tokens before = plan.chunk_tokens;
+  EXPECT_EQ(ArrangeChunks(plan, /*halve=*/true), 2);
+  EXPECT_THAT(plan.chunks,
+              ElementsAre(FieldsAre(2, 315, 345), FieldsAre(1, 0, kShort),
+                          FieldsAre(2, 0, 315)));
+  std::ranges::rotate(plan.chunk_tokens, plan.chunk_tokens.begin() + 345);
+  EXPECT_EQ(plan.chunk_tokens, before);
+}
+
+TEST(ArrangeChunksTest, ASmallStepStaysWholeWithItsLongestChunkLast) {
+  StepPlan plan = {.chunks = {{0, 64, 500}, {1, 0, 12}},
+                   .chunk_tokens = Tokens(512)};
+  EXPECT_EQ(ArrangeChunks(plan, /*halve=*/true), 0);
+  EXPECT_THAT(plan.chunks,
+              ElementsAre(FieldsAre(1, 0, 12), FieldsAre(0, 64, 500)));
+}
+
+// Puts off every sum for as long as it is allowed to.
+class LaggingCpu final : public cpu::CpuBackend {
+ public:
+  LaggingCpu() : CpuBackend(nullptr) {}
+
+  bool PaysToLag(int /*rows*/) const override { return true; }
+
+  void AllReduceAddNorm(const AddNormParams& params) override {
+    if (!params.may_lag) return CpuBackend::AllReduceAddNorm(params);
+    CatchUp();
+    lagging_ = params;
+    ++lagged_;
+  }
+
+  void CatchUp() override {
+    if (lagging_) CpuBackend::AllReduceAddNorm(*lagging_);
+    lagging_.reset();
+  }
+
+  int lagged() const { return lagged_; }
+
+ private:
+  std::optional<AddNormParams> lagging_;
+  int lagged_ = 0;
+};
+
+// What the streams emitted, and both models' KV of the long prompt.
+auto RunMixedStep(Backend& backend) {
+  const TestModel model = TestModel::Tiny("deep");
+  Harness harness(backend, model, {}, kLimits);
+  harness.FillWorkspace(Harness::kPoison);
+  harness.Prefill(0, RandomTokens(20, model.target.vocab_size, 2));
+  Choices emitted;
+  for (const Choices& run : harness.Step(MixedPlan(model.target.vocab_size)))
+    emitted.insert(emitted.end(), run.begin(), run.end());
+  return std::pair(ScoresOf(emitted), harness.ReadKv(2, {0, kLong + 1}));
+}
+
+TEST(HalvesTest, ChangeNoBitOnTheCpu) {
+  LaggingCpu lagging;
+  EXPECT_TRUE(RunMixedStep(lagging) == RunMixedStep(*MakeCpuBackend()));
+  EXPECT_GT(lagging.lagged(), 0);
+}
+
+// An op that did not wait for a sum would find other values if that is slow.
+TEST(CudaHalvesTest, DoNotDependOnTheLinksSpeed) {
+  if (!HasNvidiaDriver()) GTEST_SKIP() << "this machine has no NVIDIA driver";
+  const auto run = [](double microseconds) {
+    // Only PaysToLag asks about so many bytes.
+    const auto link = [=](size_t bytes) {
+      return bytes > 4 << 20 ? 1000 : microseconds;
+    };
+    const auto backend = OrDie(MakeCudaBackend({.simulated_link = link}));
+    EXPECT_TRUE(backend->PaysToLag(kLong));
+    return RunMixedStep(*backend);
+  };
+  const auto quick = run(0);
+  EXPECT_TRUE(run(2000) == quick);
+  const auto [want, kv] = RunMixedStep(*MakeCpuBackend());
+  EXPECT_NEAR(quick.first.back().second, want.back().second, 0.1);
+}
+
+}  // namespace
+}  // namespace kdtree
