@@ -2,7 +2,9 @@
 # Runs the tests that need a GPU side by side, then the benchmarks one at a time.
 # It builds nothing, so the build may come from another machine.
 #
-# Usage: scripts/gpu-tests.sh [tests] [benchmarks] [soak]    (default: the first two)
+# Usage: scripts/gpu-tests.sh [tests] [benchmarks] [long] [soak]    (default: the first two)
+#
+# `long` times prompts of 100,000 tokens and more, which takes minutes.
 #
 #   BUILD_DIR   holds bin/, test-bin/, kdtr/ and *.binpb (default: build)
 #   LOG_DIR     gets each job's log and the benchmarks' JSON (default: BUILD_DIR/gpu-tests)
@@ -88,13 +90,21 @@ run_benchmarks() {
   help=$("$build/bin/kdtree-bench" --help)
   for command in $(sed -n '/^Subcommands:/,$ s/^  \([a-z-]\+\) .*/\1/p' <<<"$help"); do
     # A projection needs a link.
-    [[ $command == speculation ]] || bench "$command" "$command"
+    [[ $command == speculation || $command == long-* ]] || bench "$command" "$command"
   done
   for link in nvlink pcie; do
     bench "speculation-$link" --link "$link" speculation
     bench "drafting-$link" --link "$link" drafting
   done
   bench rank-step-tree rank-step --budget 7 --streams 1,8,32
+  bench prefill-pcie --link pcie prefill --tokens 8192
+}
+
+run_long() {
+  bench long-prefill prefill --tokens 32768,131072
+  bench long-conversation long-conversation
+  bench long-prompt long-prompt
+  bench long-full-context long-prompt --tokens 262143 --streams 0
 }
 
 run_soak() {
@@ -129,8 +139,8 @@ summarize() {
 
 (($# > 0)) || set -- tests benchmarks
 for part; do
-  [[ $part == tests || $part == benchmarks || $part == soak ]] ||
-    fail "Usage: $0 [tests] [benchmarks] [soak]"
+  [[ $part =~ ^(tests|benchmarks|long|soak)$ ]] ||
+    fail "Usage: $0 [tests] [benchmarks] [long] [soak]"
 done
 # Without a GPU the tests would skip, and so pass.
 nvidia-smi -L || fail "No NVIDIA GPU is usable on this machine."

@@ -13,6 +13,7 @@
 #include "tests/bench/drafting.h"
 #include "tests/bench/links.h"
 #include "tests/bench/load.h"
+#include "tests/bench/long_prompts.h"
 #include "tests/bench/ops.h"
 #include "tests/bench/rank_step.h"
 #include "tests/bench/scheduler.h"
@@ -69,6 +70,20 @@ void AddBenchmarks(CLI::App& app, Benchmark& chosen) {
   AddSize(prefill, "--chunk", p->chunk, "Tokens in a step", 1, 16384);
   AddSize(prefill, "--layers", p->layers, "Of the model's 61, which need 76 GB",
           2, 61);
+
+  const auto [prompt, lp] =
+      AddBenchmark(app, chosen, "long-prompt",
+                   "A long prompt beside open streams", LongPrompt);
+  AddSize(prompt, "--tokens", lp->tokens, "Of the prompt", 1, kContext - 1);
+  AddSize(prompt, "--streams", lp->streams, "That are open meanwhile", 0, 127);
+  AddSize(prompt, "--layers", lp->layers, "Of the model's 61", 12, 61);
+
+  const auto [talk, lc] = AddBenchmark(
+      app, chosen, "long-conversation",
+      "A new turn: cold, cached and from host memory", Conversation);
+  AddSize(talk, "--tokens", lc->tokens, "Before the turn", 1, kContext - 16384);
+  AddSize(talk, "--turn", lc->turn, "Its tokens", 1, 8192);
+  AddSize(talk, "--layers", lc->layers, "Of the model's 61", 12, 61);
 
   const auto [attention, a] =
       AddBenchmark(app, chosen, "attention",

@@ -80,6 +80,16 @@ class OpTimer {
     });
   }
 
+  // What Moe would take without its routed experts.
+  absl::StatusOr<double> DenseOfMoe() {
+    return OverLayers([&](const KimiLayer& layer, int) {
+      const auto& experts = std::get<MoeWeights>(layer.ffn);
+      pass().Linear(a_.x, experts.router, a_.terms);
+      backend_.Mlp({a_.x, batch_.size, experts.shared, a_.terms});
+      pass().AddToResidual(layer.next_norm);
+    });
+  }
+
   absl::StatusOr<double> Head() {
     return TimeInGraph(backend_, /*calls=*/4, [&](int) {
       Pass{backend_, batch_, a_}.LmHead(w_.vocabulary, batch_.size);
@@ -165,8 +175,11 @@ Results PromptMoe(Backend& backend, const PromptMoeOptions& options) {
     ASSIGN_OR_RETURN(const double seconds, timer.Moe());
     ASSIGN_OR_RETURN(const double experts,
                      DistinctExperts(backend, *rank, rows));
-    results.push_back(
-        {{"rows", rows}, {"moe_us", seconds * 1e6}, {"experts", experts}});
+    ASSIGN_OR_RETURN(const double dense_seconds, timer.DenseOfMoe());
+    results.push_back({{"rows", rows},
+                       {"moe_us", seconds * 1e6},
+                       {"routed_us", (seconds - dense_seconds) * 1e6},
+                       {"experts", experts}});
   }
   return results;
 }

@@ -22,7 +22,8 @@ struct PromptMoeOptions {
   std::vector<int> rows = {8192};
 };
 
-// The same "moe", for the rows of a prompt.
+// The same "moe", for the rows of a prompt. "routed" is what it takes beyond
+// the router, the shared expert and a norm of one term.
 Results PromptMoe(Backend& backend, const PromptMoeOptions& options);
 
 }  // namespace kdtree

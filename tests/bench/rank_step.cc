@@ -162,8 +162,8 @@ Results Prefill(Backend& backend, const PrefillOptions& options) {
 
   std::vector<Figures> results;
   std::mt19937 random(1);
-  for (const int tokens : options.tokens) {
-    RETURN_IF_ERROR(backend.Finish());
+  RETURN_IF_ERROR(backend.Finish());
+  const auto time_prompt = [&](int tokens) -> absl::StatusOr<double> {
     Stopwatch stopwatch;
     for (int position = 0; position < tokens; position += options.chunk) {
       StepPlan plan = {
@@ -176,7 +176,12 @@ Results Prefill(Backend& backend, const PrefillOptions& options) {
       if (position > 0) RETURN_IF_ERROR(rank->Collect().status());
     }
     RETURN_IF_ERROR(rank->Collect().status());
-    const double seconds = stopwatch.Lap();
+    return stopwatch.Lap();
+  };
+  for (const int tokens : options.tokens) {
+    // cuBLAS loads a kernel when a shape first needs it.
+    RETURN_IF_ERROR(time_prompt(std::min(tokens, options.chunk)).status());
+    ASSIGN_OR_RETURN(const double seconds, time_prompt(tokens));
     results.push_back({{"tokens", tokens},
                        {"ms", seconds * 1e3},
                        {"tokens_per_s", tokens / seconds}});
