@@ -70,7 +70,7 @@ def line(case: Case, ours: OurTime | None, peer: PeerTime | None) -> dict[str, A
 
 def table(lines: list[dict[str, Any]]) -> str:
     def cell(value: float | None, form: str) -> str:
-        return format(value, form) if value else ""
+        return "" if value is None else format(value, form)
 
     form = "{:<16}{:>5}{:>8}{:>11}{:>10}{:1}{:>9}{:>10}{:>10}{:>7}  {}"
     text = [
