@@ -63,8 +63,7 @@ run_tests() {
   done
   start self-check "$build/bin/kdtree-server" --self-check --device cuda
   sanitize memcheck 'Cuda/OpsTest.*:Cuda/SmallShapeTest.*'
-  # AddNormKernel polls shared memory with relaxed atomics, which racecheck takes for a race.
-  sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*' --kernel-name-exclude kns=AddNormKernel
+  sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*'
   e2e speculation 'test_speculation'
   e2e server 'not test_speculation and not test_ranks and not test_supervision'
   wait

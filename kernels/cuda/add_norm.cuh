@@ -1,151 +1,153 @@
 // The residual add and the norm, for every kernel that ends a sum with them.
 //
-// A thread holds kQuads runs of four columns. With one, a cluster takes a row,
-// which is quickest for a few rows; with two, a block does. The bits are equal.
+// A thread holds eight columns. A block takes a row, or a cluster does while
+// there are multiprocessors to spare. The bits are equal.
 #pragma once
 
 #include <algorithm>
-#include <array>
 
 #include "kernels/cuda/math.cuh"
 #include "kernels/cuda/queue.h"
 
 namespace kdtree::cuda {
 
-inline constexpr int kSpanColumns = kWarpSize * 4;  // A quad from each lane.
-inline constexpr int kMaxSpans = 2 * kWarpSize;
+inline constexpr int kSpanColumns = kWarpSize * 8;  // Of a warp.
+inline constexpr int kRowThreads = kWarpSize * kWarpSize;
 inline constexpr int kManyTerms = 9;  // Eight routed experts and a shared one.
 
-// Bound a kernel to one such block, or the compiler saves registers by loading
-// terms one at a time.
-template <int kQuads>
-inline constexpr int kRowThreads = kQuads == 1 ? 256 : 1024;
+struct Octet {
+  float4 low = {};
+  float4 high = {};
 
-template <int kQuads>
-using Quads = std::array<float4, kQuads>;
-
-struct RowLayout {
-  // Cluster launches are slow, so clusters serve only while their blocks number
-  // at most `most_blocks`.
-  RowLayout(int rows, int width, int most_blocks)
-      : threads(std::min(width / 4, kRowThreads<1>)),
-        blocks(CeilDiv(width / 4, threads)) {
-    if (rows * blocks > most_blocks && width % (2 * kSpanColumns) == 0) {
-      quads = 2;
-      threads = width / 8;
-      blocks = 1;
-    }
+  __device__ __forceinline__ static Octet Unpack(uint4 pairs) {
+    return {UnpackFour({pairs.x, pairs.y}), UnpackFour({pairs.z, pairs.w})};
   }
 
-  Grid GridFor(int rows) const {
-    return {.blocks = quads == 1 ? dim3(blocks, rows) : dim3(rows),
-            .threads = threads,
-            .shared_bytes = kMaxSpans * sizeof(float),
-            .cluster = blocks};
+  __device__ __forceinline__ uint4 Pack() const {
+    return {PackPair(low.x, low.y), PackPair(low.z, low.w),
+            PackPair(high.x, high.y), PackPair(high.z, high.w)};
   }
 
-  int quads = 1;
-  int threads;
-  int blocks;  // For each row.
+  __device__ __forceinline__ void Add(const Octet& other) {
+    *this = {low + other.low, high + other.high};
+  }
 };
 
-// Where a thread's first quad is. Each further one is a span to the right.
-template <int kQuads>
-struct Place {
-  int row = kQuads == 1 ? blockIdx.y : blockIdx.x;
-  int span =
-      (kQuads == 1 ? blockIdx.x * kRowThreads<1> + threadIdx.x : threadIdx.x) /
-      kWarpSize * kQuads;
-  int column = span * kSpanColumns + threadIdx.x % kWarpSize * 4;
+// What the warps of a row tell one another.
+struct RowShared {
+  float squares[kWarpSize];  // By span.
+  Barrier arrived;
+};
 
-  __device__ int64_t Offset(int row_stride) const {
+// At most `most_blocks`, or else one for each row.
+inline Grid RowGrid(int rows, int width, int most_blocks) {
+  const int spans = CeilDiv(width, kSpanColumns);
+  const int warps = CeilDiv(
+      spans, std::clamp(most_blocks / std::max(rows, 1), 1, CeilDiv(spans, 4)));
+  const int blocks = CeilDiv(spans, warps);
+  return {.blocks = dim3(rows * blocks),
+          .threads = warps * kWarpSize,
+          .shared_bytes = sizeof(RowShared),
+          .cluster = blocks};
+}
+
+// Where a thread's columns are. Threads beyond the row shadow its last one, and
+// add nothing.
+struct Place {
+  __device__ __forceinline__ explicit Place(int width)
+      : blocks(CeilDiv<int>(width, blockDim.x * 8)), row(blockIdx.x / blocks) {
+    const int thread = (blockIdx.x - row * blocks) * blockDim.x + threadIdx.x;
+    span = thread / kWarpSize;
+    inside = thread * 8 < width;
+    column = min(thread * 8, width - 8);
+  }
+
+  __device__ __forceinline__ int64_t Offset(int row_stride) const {
     return int64_t{row} * row_stride + column;
   }
+
+  int blocks;
+  int row;
+  int span;
+  int column;
+  bool inside;
 };
 
 // Adds `count` terms in order. It is a multiple of kAtOnce, which are loaded
 // together.
-template <int kQuads, int kAtOnce>
-__device__ __forceinline__ Quads<kQuads> SumTerms(const Bf16* terms, int stride,
-                                                  int count) {
-  Quads<kQuads> sums = {};
+template <int kAtOnce>
+__device__ __forceinline__ Octet SumTerms(const Bf16* terms, int stride,
+                                          int count) {
+  Octet sums;
 #pragma unroll 1
   do {
-    uint2 loaded[kAtOnce][kQuads];
-    for (auto& term : loaded) {
-      for (int q = 0; q < kQuads; ++q) {
-        term[q] = Load<uint2>(terms + q * kSpanColumns);
-      }
+    uint4 loaded[kAtOnce];
+    for (uint4& term : loaded) {
+      term = Load<uint4>(terms);
       terms += stride;
     }
-    for (const auto& term : loaded) {
-      for (int q = 0; q < kQuads; ++q) sums[q] = sums[q] + UnpackFour(term[q]);
-    }
+    for (const uint4& term : loaded) sums.Add(Octet::Unpack(term));
     count -= kAtOnce;
   } while (count > 0);
   return sums;
 }
 
 // The whole body of a kernel. Waits for the previous one, then adds what
-// `sum()` returns to the residual. Warps beyond the row leave without calling.
-template <int kQuads, typename Sum>
+// `sum()` returns to the residual.
+template <typename Sum>
 __device__ __forceinline__ void AddAndNormalize(const AddNormParams& p,
-                                                Sum sum) {
+                                                const Place& place, Sum sum) {
   StartNextKernel();
-  const Place<kQuads> place;
+  RowShared& shared = *PinnedSharedMemory<RowShared>();
   const int lane = threadIdx.x % kWarpSize;
-  const int blocks = kQuads == 1 ? gridDim.x : 1;
-  const bool inside = place.column < p.width;
-
-  // Every block gets each span's sum of squares, and sees one arrive by its
-  // sign: a barrier of the cluster would cost a fence.
-  float* squares = SharedMemory<float>();
-  for (int i = threadIdx.x; i < kMaxSpans; i += blockDim.x) {
-    squares[i] = i * kSpanColumns < p.width ? -1 : 0;
-  }
-  float* published = squares + place.span;
-  if (kQuads == 1 && lane < blocks) published = InClusterBlock(published, lane);
-
-  uint2 gains[kQuads] = {};
-  Bf16* taps[kQuads] = {};
-  for (int q = 0; q < kQuads && inside; ++q) {
-    const int column = place.column + q * kSpanColumns;
-    gains[q] = Load<uint2>(p.norm.weight + column);
-    const int tapped = column - p.tap.column;
-    if (p.tap.out != nullptr && tapped >= 0 && tapped < p.tap.columns) {
-      taps[q] = AsBf16(p.tap.out) + int64_t{place.row} * p.tap.out_width +
-                p.tap.out_column + tapped;
+  const int spans = place.blocks * blockDim.x / kWarpSize;
+  if (place.blocks > 1) {
+    if (threadIdx.x == 0) {
+      shared.arrived.Init(1);
+      shared.arrived.ArriveExpecting(spans * sizeof(float));
     }
+    PublishSharedToCluster();
+  }
+
+  const Octet gains = Octet::Unpack(Load<uint4>(p.norm.weight + place.column));
+  const float per_column = __fdividef(1, p.width);
+  Bf16* tap = nullptr;
+  if (const int tapped = place.column - p.tap.column;
+      p.tap.out != nullptr && tapped >= 0 && tapped < p.tap.columns) {
+    tap = AsBf16(p.tap.out) + int64_t{place.row} * p.tap.out_width +
+          p.tap.out_column + tapped;
   }
   float* residual = Pinned(p.residual + place.Offset(p.width));
   Bf16* out = Pinned(AsBf16(p.out) + place.Offset(p.width));
-  kQuads == 1 ? SyncCluster() : __syncthreads();
   AwaitPreviousKernel();
-  if (!inside) return;
 
-  Quads<kQuads> values = {};
-  for (int q = 0; q < kQuads && !p.first; ++q) {
-    values[q] = Load<float4>(residual + q * kSpanColumns);
+  Octet values;
+  if (!p.first && place.inside)
+    values = {Load<float4>(residual), Load<float4>(residual + 4)};
+  values.Add(sum());
+  // Explicit, so that no instance of this code is contracted differently.
+  const auto squares = [](float4 v) {
+    return fmaf(v.x, v.x, fmaf(v.y, v.y, fmaf(v.z, v.z, v.w * v.w)));
+  };
+  const float span =
+      WarpSum(place.inside ? squares(values.low) + squares(values.high) : 0);
+  if (place.blocks > 1) {
+    if (lane < place.blocks)
+      shared.arrived.Send(lane, &shared.squares[place.span], span);
+    shared.arrived.Await(0);
+  } else {
+    shared.squares[place.span] = span;
+    __syncthreads();
   }
-  const Quads<kQuads> sums = sum();
-  for (int q = 0; q < kQuads; ++q) {
-    const auto [x, y, z, w] = values[q] = values[q] + sums[q];
-    // Explicit, so that no instance of this code is contracted differently.
-    const float span = WarpSum(fmaf(x, x, fmaf(y, y, fmaf(z, z, w * w))));
-    if (lane < blocks) StoreInCluster(published + q, span);
-  }
-  for (int q = 0; q < kQuads; ++q) {
-    Store(residual + q * kSpanColumns, values[q]);
-    if (taps[q] != nullptr) Store(taps[q], PackFour(values[q]));
-  }
-  const float total = WarpSum(AwaitNonNegative(squares + lane) +
-                              AwaitNonNegative(squares + kWarpSize + lane));
-  const float inverse_rms =
-      rsqrtf(fmaf(total, __fdividef(1, p.width), p.norm.epsilon));
-  for (int q = 0; q < kQuads; ++q) {
-    Store(out + q * kSpanColumns,
-          PackFour(values[q] * inverse_rms * UnpackFour(gains[q])));
-  }
+  const float total = WarpSum(lane < spans ? shared.squares[lane] : 0);
+  const float inverse_rms = rsqrtf(fmaf(total, per_column, p.norm.epsilon));
+  if (!place.inside) return;
+  Store(out, Octet{values.low * inverse_rms * gains.low,
+                   values.high * inverse_rms * gains.high}
+                 .Pack());
+  Store(residual, values.low);
+  Store(residual + 4, values.high);
+  if (tap != nullptr) Store(tap, values.Pack());
 }
 
 }  // namespace kdtree::cuda

@@ -16,6 +16,7 @@ struct alignas(16) Visit {
   int32_t row = 0;
   int32_t term = 0;  // Index into MoeParams::terms, in rows.
   float weight = 0;
+  int32_t unused = 0;  // Padding would be stored byte by byte.
 };
 
 inline constexpr int kMaxExperts = 512;
@@ -31,6 +32,7 @@ struct alignas(16) GroupHead {
   int32_t expert = 0;
   int32_t first_visit = 0;  // Among the expert's.
   int32_t finished_strips = 0;
+  int32_t unused = 0;
 };
 
 // The batch, regrouped so that each expert's weights are read once for up to

@@ -44,12 +44,9 @@ __device__ __forceinline__ void AwaitPreviousKernel() {
   StartNextKernel();
 }
 
-__device__ __forceinline__ void SyncCluster() {
-  cooperative_groups::this_cluster().sync();
-}
-
 // A cluster barrier that orders only writes to a block's own shared memory
-// before reads by the others. SyncCluster also waits for all of global memory.
+// before reads by the others. cluster.sync() also waits for all of global
+// memory.
 __device__ __forceinline__ void PublishSharedToCluster() {
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster;\n"
@@ -67,11 +64,6 @@ __device__ __forceinline__ void LeaveClusterTogether() {
 template <typename T>
 __device__ __forceinline__ T* InClusterBlock(T* shared, int block) {
   return cooperative_groups::this_cluster().map_shared_rank(shared, block);
-}
-
-// To a variable from InClusterBlock, or of this block, that is being polled.
-__device__ __forceinline__ void StoreInCluster(float* shared, float value) {
-  asm volatile("st.relaxed.cluster.f32 [%0], %1;" ::"l"(shared), "f"(value));
 }
 
 // These order memory between GPUs, which neither volatile nor the scope of one
@@ -105,21 +97,14 @@ __device__ __forceinline__ uint64_t Nanoseconds() {
   return now;
 }
 
-__device__ __forceinline__ uint32_t SharedAddress(const void* shared) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+__device__ __forceinline__ uint32_t Cycles() {
+  uint32_t now;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(now));
+  return now;
 }
 
-// Polls a variable of this block until a StoreInCluster has given it a value
-// that is not negative.
-__device__ __forceinline__ float AwaitNonNegative(const float* shared) {
-  float value;
-  do {
-    asm volatile("ld.relaxed.cluster.shared.f32 %0, [%1];"
-                 : "=f"(value)
-                 : "r"(SharedAddress(shared))
-                 : "memory");
-  } while (value < 0);
-  return value;
+__device__ __forceinline__ uint32_t SharedAddress(const void* shared) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
 // Starts to copy 16 bytes, or to write zeros if not `present`.
@@ -200,6 +185,19 @@ class Barrier {
         "cache_hint"
         " [%1], [%2], %3, [%0], %4;" ::"r"(SharedAddress(this)),
         "r"(SharedAddress(shared)), "l"(global), "r"(bytes), "l"(policy)
+        : "memory");
+  }
+
+  // Stores `value` in a block of the cluster, and counts its bytes on that
+  // block's barrier. It costs no fence.
+  __device__ __forceinline__ void Send(int block, float* shared, float value) {
+    asm volatile(
+        "{ .reg .b32 to, barrier;\n"
+        "mapa.shared::cluster.u32 to, %1, %2;\n"
+        "mapa.shared::cluster.u32 barrier, %0, %2;\n"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32"
+        " [to], %3, [barrier]; }" ::"r"(SharedAddress(this)),
+        "r"(SharedAddress(shared)), "r"(block), "f"(value)
         : "memory");
   }
 

@@ -6,8 +6,8 @@
 namespace kdtree::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kBlockColumns = kThreads * 4;
+constexpr int kThreads = 128;
+constexpr int kBlockColumns = kThreads * 8;
 
 Grid BlocksAlongRows(int rows, int width) {
   return {.blocks = dim3(rows, CeilDiv(width, kBlockColumns)),
@@ -16,59 +16,60 @@ Grid BlocksAlongRows(int rows, int width) {
 
 __global__ void EmbedKernel(EmbedParams p) {
   AwaitPreviousKernel();
-  const int column = blockIdx.y * kBlockColumns + threadIdx.x * 4;
+  const int column = blockIdx.y * kBlockColumns + threadIdx.x * 8;
   if (column >= p.table.cols) return;
   const int entry = p.batch.rows[blockIdx.x].token - p.first_token;
-  uint2 values = {};
+  uint4 values = {};
   if (entry >= 0 && entry < p.table.rows) {
-    values = Load<uint2>(p.table.data + int64_t{entry} * p.table.cols + column);
+    values = Load<uint4>(p.table.data + int64_t{entry} * p.table.cols + column);
   }
   Store(AsBf16(p.out) + int64_t{blockIdx.x} * p.table.cols + column, values);
 }
 
-template <int kQuads, int kAtOnce>
-__global__ void __launch_bounds__(kRowThreads<kQuads>, 1)
+// Bound to one block, or the compiler saves registers by loading the terms one
+// at a time.
+template <int kAtOnce>
+__global__ void __launch_bounds__(kRowThreads, 1)
     AddNormKernel(AddNormParams p) {
+  const Place place(p.width);
   const Bf16* terms =
-      Pinned(AsBf16(p.terms) + Place<kQuads>().Offset(p.term_count * p.width));
-  AddAndNormalize<kQuads>(p, [&] {
-    return SumTerms<kQuads, kAtOnce>(terms, p.width, p.term_count);
+      Pinned(AsBf16(p.terms) + place.Offset(p.term_count * p.width));
+  AddAndNormalize(p, place, [&] {
+    return SumTerms<kAtOnce>(terms, p.width, p.term_count);
   });
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 8)
     SumOwnTermsKernel(AddNormParams p, T* sums) {
-  const int column = blockIdx.y * kBlockColumns + threadIdx.x * 4;
+  const int column = blockIdx.y * kBlockColumns + threadIdx.x * 8;
   const int64_t row_start = int64_t{blockIdx.x} * p.width;
   const Bf16* terms = AsBf16(p.terms) + row_start * p.term_count + column;
   AwaitPreviousKernel();
   if (column >= p.width) return;
-  const auto [sum] = p.term_count == kManyTerms
-                         ? SumTerms<1, kManyTerms>(terms, p.width, kManyTerms)
-                         : SumTerms<1, 1>(terms, p.width, p.term_count);
+  const Octet sum = p.term_count == kManyTerms
+                        ? SumTerms<kManyTerms>(terms, p.width, kManyTerms)
+                        : SumTerms<1>(terms, p.width, p.term_count);
+  T* to = sums + row_start + column;
   if constexpr (std::is_same_v<T, float>) {
-    Store(sums + row_start + column, sum);
+    Store(to, sum.low);
+    Store(to + 4, sum.high);
   } else {
-    Store(sums + row_start + column, PackFour(sum));
+    Store(to, sum.Pack());
   }
 }
 
-template <int kQuads>
-__global__ void __launch_bounds__(kRowThreads<kQuads>, 1)
+__global__ void __launch_bounds__(kRowThreads, 1)
     AddNormOfSumsKernel(AddNormParams p, const float* sums) {
-  const float* mine = Pinned(sums + Place<kQuads>().Offset(p.width));
-  AddAndNormalize<kQuads>(p, [&] {
-    Quads<kQuads> quads;
-    for (int q = 0; q < kQuads; ++q) {
-      quads[q] = Load<float4>(mine + q * kSpanColumns);
-    }
-    return quads;
+  const Place place(p.width);
+  const float* mine = Pinned(sums + place.Offset(p.width));
+  AddAndNormalize(p, place, [&] {
+    return Octet{Load<float4>(mine), Load<float4>(mine + 4)};
   });
 }
 
-RowLayout LayoutOf(const Queue& queue, const AddNormParams& params) {
-  return {params.rows, params.width, queue.gpu().multiprocessors};
+Grid GridOf(const Queue& queue, const AddNormParams& params) {
+  return RowGrid(params.rows, params.width, queue.gpu().multiprocessors);
 }
 
 }  // namespace
@@ -79,12 +80,9 @@ void Embed(Queue& queue, const EmbedParams& params) {
 }
 
 void AddNorm(Queue& queue, const AddNormParams& params) {
-  constexpr void (*kKernels[2][2])(AddNormParams) = {
-      {AddNormKernel<1, 1>, AddNormKernel<1, kManyTerms>},
-      {AddNormKernel<2, 1>, AddNormKernel<2, kManyTerms>}};
-  const RowLayout layout = LayoutOf(queue, params);
-  queue.Launch(kKernels[layout.quads - 1][params.term_count == kManyTerms],
-               layout.GridFor(params.rows), params);
+  queue.Launch(params.term_count == kManyTerms ? AddNormKernel<kManyTerms>
+                                               : AddNormKernel<1>,
+               GridOf(queue, params), params);
 }
 
 template <typename T>
@@ -97,10 +95,7 @@ template void SumOwnTerms(Queue&, const AddNormParams&, Bf16*);
 
 void AddNormOfSums(Queue& queue, const AddNormParams& params,
                    const float* sums) {
-  const RowLayout layout = LayoutOf(queue, params);
-  queue.Launch(
-      layout.quads == 1 ? AddNormOfSumsKernel<1> : AddNormOfSumsKernel<2>,
-      layout.GridFor(params.rows), params, sums);
+  queue.Launch(AddNormOfSumsKernel, GridOf(queue, params), params, sums);
 }
 
 void AddNormOfSums(Queue& queue, const AddNormParams& params,

@@ -1,4 +1,7 @@
 // Chooses each row's experts, and groups the rows by expert.
+//
+// The routed experts cannot start before this ends, so a whole block works on
+// one row, and each thread has little to do.
 
 #include "kernels/cuda/linear.cuh"
 #include "kernels/cuda/moe.h"
@@ -7,147 +10,162 @@ namespace kdtree::cuda {
 namespace {
 
 constexpr int kMaxTopK = 8;
-constexpr int kExpertsPerLane = kMaxExperts / kWarpSize;
+
+// Expert e belongs to set e % kMaxTopK, and a lane has so many of one set.
+constexpr int kSetShare = kMaxExperts / kMaxTopK / kWarpSize;
 
 // A sort key above, and the complement of the expert below: larger is better.
 using Bid = uint64_t;
 
 struct Ranking {
-  Bid bids[kMaxExperts];  // Those that may be among the best; usually about
-                          // ten.
-  int experts[kMaxTopK];
-  int bid_count;
+  uint32_t best_keys[kMaxTopK];  // By set.
+  Route routes[kMaxTopK];        // With plain scores for weights.
+  Bid bids[kMaxExperts];         // Usually about twenty.
+  float scores[kMaxExperts];     // By bid.
+  uint32_t bid_count;
 };
 
-__device__ __forceinline__ float Sigmoid(float logit) {
-  return __fdividef(1, 1 + __expf(-logit));
-}
-
-// Lane l holds the experts 4l to 4l + 3 of every 128.
-__device__ __forceinline__ int ExpertOf(int i) {
-  return i / 4 * 128 + threadIdx.x % kWarpSize * 4 + i % 4;
-}
-
-// Lane i returns the expert with the i-th largest key. The lanes' own largest
-// keys give a floor that few others reach, and those few are ranked by
-// counting.
-__device__ __forceinline__ int RankExperts(
-    const uint32_t (&keys)[kExpertsPerLane], int top_k, Ranking& ranking) {
-  const int lane = threadIdx.x % kWarpSize;
-  uint32_t largest = 0;
-#pragma unroll
-  for (const uint32_t key : keys) largest = max(largest, key);
-  uint32_t floor = 0;
-#pragma unroll
-  for (int i = 0; i < kMaxTopK; ++i) {
-    floor = __reduce_max_sync(kAllLanes, largest);
-    if (largest == floor) largest = 0;
-  }
-  floor = max(floor, 1U);
-  int count = 0;
-#pragma unroll
-  for (const uint32_t key : keys) count += key >= floor ? 1 : 0;
-  Bid* bid = ranking.bids + atomicAdd(&ranking.bid_count, count);
-#pragma unroll
-  for (int i = 0; i < kExpertsPerLane; ++i) {
-    if (keys[i] >= floor)
-      *bid++ = Bid{keys[i]} << 32 | static_cast<uint32_t>(~ExpertOf(i));
-  }
-  __syncwarp();
-  const int bids = ranking.bid_count;
-  for (int i = lane; i < bids; i += kWarpSize) {
-    const Bid mine = ranking.bids[i];
-    int better = 0;
-#pragma unroll 4
-    for (int j = 0; j < bids; ++j) better += ranking.bids[j] > mine ? 1 : 0;
-    if (better < top_k) ranking.experts[better] = ~static_cast<int>(mine);
-  }
-  __syncwarp();
-  return ranking.experts[min(lane, top_k - 1)];
-}
-
-// Lane i returns the row's route i. A padding row's terms are cleared here,
-// since no expert will write them.
-__device__ __forceinline__ Route RouteRow(const RouteJob& job, int row,
-                                          const float (&bias)[kExpertsPerLane],
-                                          Ranking& ranking) {
-  const MoeWeights& w = job.moe.weights;
-  const int lane = threadIdx.x % kWarpSize;
-  const float* logits = job.logits + int64_t{row} * w.router.rows;
-  const bool is_padding = job.moe.batch.rows[row].is_padding();
-  float4 loaded[kExpertsPerLane / 4];
-#pragma unroll
-  for (int i = 0; i < kExpertsPerLane; i += 4)
-    loaded[i / 4] = Load<float4>(logits + min(ExpertOf(i), w.router.rows - 4));
-  uint32_t keys[kExpertsPerLane];  // 0 for an expert that does not exist.
-#pragma unroll
-  for (int i = 0; i < kExpertsPerLane; ++i) {
-    const float4& four = loaded[i / 4];
-    const float logit = i % 4 == 0   ? four.x
-                        : i % 4 == 1 ? four.y
-                        : i % 4 == 2 ? four.z
-                                     : four.w;
-    keys[i] = ExpertOf(i) < w.routed.experts
-                  ? max(SortKey(Sigmoid(logit) + bias[i]), 1U)
-                  : 0;
-  }
-  if (is_padding) {
-    Bf16* terms =
-        AsBf16(job.moe.terms) + int64_t{row} * (w.top_k + 1) * w.routed.hidden;
-    for (int i = lane * 8; i < w.top_k * w.routed.hidden; i += kWarpSize * 8)
-      Store(terms + i, uint4{});
-    return {};
-  }
-  const int expert = RankExperts(keys, w.top_k, ranking);
-  const float score = lane < w.top_k ? Sigmoid(logits[expert]) : 0;
-  const float total = WarpSum(score);
-  return {
-      lane < w.top_k ? expert : -1,
-      score * (w.normalize ? __fdividef(w.scale, total + 1e-20F) : w.scale)};
-}
-
-// The visit that opens a group also lists it.
-__device__ __forceinline__ void Enlist(const ExpertGroups& groups, int expert,
-                                       Visit visit) {
-  const GroupHead place = {
-      .expert = expert,
-      .first_visit = atomicAdd(&groups.counters->visits[expert], 1)};
-  if ((place.first_visit & (groups.size - 1)) == 0)
-    groups.heads[atomicAdd(&groups.counters->groups, 1)] = place;
-  *groups.VisitsOf(place) = visit;
-}
-
-// A warp routes a row.
 template <int kWarps>
-__device__ __forceinline__ void RouteBlock(const RouteJob& job, int block) {
-  const MoeWeights& w = job.moe.weights;
-  const int lane = threadIdx.x % kWarpSize;
-  const int warp = WarpIndex();
-  const int row = block * kWarps + warp;
-  if (row >= job.moe.batch.size) return;
-  Ranking& ranking = PinnedSharedMemory<Ranking>()[warp];
-  if (lane == 0) ranking.bid_count = 0;
-  float bias[kExpertsPerLane];
+class Router {
+ public:
+  __device__ __forceinline__ Router(const RouteJob& job, int row)
+      : job_(job), row_(row) {
+    const MoeWeights& w = job.moe.weights;
 #pragma unroll
-  for (int i = 0; i < kExpertsPerLane; ++i)
-    bias[i] = w.bias[min(ExpertOf(i), w.routed.experts - 1)];
-  __syncwarp();
-  AwaitPreviousKernel();
+    for (int i = 0; i < kShare; ++i) {
+      const int expert = min(ExpertOf(i), w.routed.experts - 1);
+      biases_[i] = w.bias[expert];
+      logits_[i] = Pinned(job.logits + int64_t{row} * w.router.rows + expert);
+    }
+    if (threadIdx.x == 0) ranking_.bid_count = 0;
+  }
 
-  const Route route = RouteRow(job, row, bias, ranking);
-  if (route.expert >= 0)
-    Enlist(job.groups, route.expert,
-           {.row = row,
-            .term = row * (w.top_k + 1) + lane,
-            .weight = route.weight});
-  if (lane < w.top_k) job.moe.routes[row * w.top_k + lane] = route;
-}
+  __device__ __forceinline__ void Run() {
+    const bool is_padding = job_.moe.batch.rows[row_].is_padding();
+    AwaitPreviousKernel();
+    if (is_padding) return Pad();
+    PlaceBids();
+    __syncthreads();
+    RankBids();
+    __syncthreads();
+    if (warp_ == 0) Enlist();
+  }
+
+ private:
+  static constexpr int kWarpSets = kMaxTopK / kWarps;
+  static constexpr int kShare = kWarpSets * kSetShare;
+
+  __device__ __forceinline__ int SetOf(int i) const {
+    return warp_ * kWarpSets + i / kSetShare;
+  }
+  __device__ __forceinline__ int ExpertOf(int i) const {
+    return (i % kSetShare * kWarpSize + lane_) * kMaxTopK + SetOf(i);
+  }
+
+  // No expert will write a padding row's terms, so they are cleared here.
+  __device__ __forceinline__ void Pad() const {
+    const MoeWeights& w = job_.moe.weights;
+    Bf16* terms = AsBf16(job_.moe.terms) +
+                  int64_t{row_} * (w.top_k + 1) * w.routed.hidden;
+#pragma unroll 1
+    for (int i = threadIdx.x * 8; i < w.top_k * w.routed.hidden;
+         i += kWarps * kWarpSize * 8) {
+      Store(terms + i, uint4{});
+    }
+    if (threadIdx.x < w.top_k) job_.moe.routes[row_ * w.top_k + lane_] = {};
+  }
+
+  // Every set has an expert that reaches the least of the sets' best keys. So
+  // none below that can be chosen, and few are above it.
+  __device__ __forceinline__ void PlaceBids() {
+    float scores[kShare];
+    uint32_t keys[kShare];  // 0 for an expert that does not exist.
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) {
+      scores[i] = __fdividef(1, 1 + __expf(-*logits_[i]));
+      keys[i] = max(SortKey(scores[i] + biases_[i]), 1U) *
+                (ExpertOf(i) < job_.moe.weights.routed.experts);
+    }
+#pragma unroll
+    for (int i = 0; i < kShare; i += kSetShare) {
+      static_assert(kSetShare == 2);
+      ranking_.best_keys[SetOf(i)] =
+          __reduce_max_sync(kAllLanes, max(keys[i], keys[i + 1]));
+    }
+    __syncthreads();
+    const uint32_t floor = max(
+        __reduce_min_sync(kAllLanes, ranking_.best_keys[lane_ % kMaxTopK]), 1U);
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) {
+      if (keys[i] < floor) continue;
+      const uint32_t place = atomicInc(&ranking_.bid_count, UINT32_MAX);
+      ranking_.bids[place] =
+          Bid{keys[i]} << 32 | static_cast<uint32_t>(~ExpertOf(i));
+      ranking_.scores[place] = scores[i];
+    }
+  }
+
+  // A lane counts the bids that beat its own, with some others that have the
+  // same one.
+  __device__ __forceinline__ void RankBids() {
+    const auto count = static_cast<int>(ranking_.bid_count);
+#pragma unroll 1
+    for (int first = 0; first < count; first += kWarpSize) {
+      const int i =
+          min(first + static_cast<int>(threadIdx.x) / kWarps, count - 1);
+      const Bid mine = ranking_.bids[i];
+      int better = 0;
+#pragma unroll 1
+      for (int j = lane_ % kWarps; j < count; j += kWarpSize) {
+#pragma unroll
+        for (int k = 0; k < kWarpSize; k += kWarps)
+          better += (ranking_.bids[j + k] > mine) & (j + k < count);
+      }
+#pragma unroll
+      for (int distance = 1; distance < kWarps; distance *= 2)
+        better += __shfl_xor_sync(kAllLanes, better, distance);
+      if (better < kMaxTopK)
+        ranking_.routes[better] = {~static_cast<int>(mine), ranking_.scores[i]};
+    }
+  }
+
+  // A lane enters one route in its expert's group. The visit that opens a group
+  // also lists it.
+  __device__ __forceinline__ void Enlist() const {
+    const MoeWeights& w = job_.moe.weights;
+    const ExpertGroups& groups = job_.groups;
+    if (lane_ >= w.top_k) return;
+    Route route = ranking_.routes[lane_];
+    const GroupHead place = {
+        .expert = route.expert,
+        .first_visit = atomicAdd(&groups.counters->visits[route.expert], 1)};
+    float total = 1e-20F;
+#pragma unroll
+    for (int i = 0; i < kMaxTopK; ++i)
+      total += i < w.top_k ? ranking_.routes[i].weight : 0;
+    route.weight *= w.normalize ? __fdividef(w.scale, total) : w.scale;
+    job_.moe.routes[row_ * w.top_k + lane_] = route;
+    *groups.VisitsOf(place) = {.row = row_,
+                               .term = row_ * (w.top_k + 1) + lane_,
+                               .weight = route.weight};
+    if ((place.first_visit & (groups.size - 1)) == 0)
+      groups.heads[atomicAdd(&groups.counters->groups, 1)] = place;
+  }
+
+  const RouteJob& job_;
+  const int row_;
+  const int lane_ = threadIdx.x % kWarpSize;
+  const int warp_ = threadIdx.x / kWarpSize;
+  Ranking& ranking_ = *PinnedSharedMemory<Ranking>();
+  float biases_[kShare];
+  const float* logits_[kShare];
+};
 
 constexpr int kPrefillWarps = 4;
 
 __global__ void __launch_bounds__(kPrefillWarps* kWarpSize)
     RouteKernel(const __grid_constant__ RouteJob job) {
-  RouteBlock<kPrefillWarps>(job, blockIdx.x);
+  Router<kPrefillWarps>(job, blockIdx.x).Run();
 }
 
 // The first `route_groups` values of blockIdx.y route, and the rest multiply.
@@ -158,8 +176,9 @@ __global__ void __launch_bounds__(Linear::kThreads, Linear::kResident)
                       const __grid_constant__ LinearTiling tiling) {
   if (blockIdx.y >= route_groups)
     return Linear::Run(job, tiling, blockIdx.y - route_groups);
-  RouteBlock<Linear::kWarps>(
-      route, (blockIdx.z * route_groups + blockIdx.y) * gridDim.x + blockIdx.x);
+  const int row =
+      (blockIdx.z * route_groups + blockIdx.y) * gridDim.x + blockIdx.x;
+  if (row < route.moe.batch.size) Router<Linear::kWarps>(route, row).Run();
 }
 
 }  // namespace
@@ -170,20 +189,20 @@ void RouteBeside(Queue& queue, const Blas& blas, const RouteJob& route,
   if (rows > kSameBitsRows) {
     Linear(queue, blas, beside);
     queue.Launch(RouteKernel,
-                 {.blocks = dim3(CeilDiv(rows, kPrefillWarps)),
+                 {.blocks = dim3(rows),
                   .threads = kPrefillWarps * kWarpSize,
-                  .shared_bytes = kPrefillWarps * sizeof(Ranking)},
+                  .shared_bytes = sizeof(Ranking)},
                  route);
     return;
   }
   WithLinearKernel(beside, queue.gpu(),
                    [&]<typename Linear>(Linear, const LinearTiling& tiling) {
                      Grid grid = tiling.grid;
-                     const int route_groups = CeilDiv<int>(
-                         rows, Linear::kWarps * grid.blocks.x * grid.blocks.z);
+                     const int route_groups =
+                         CeilDiv<int>(rows, grid.blocks.x * grid.blocks.z);
                      grid.blocks.y += route_groups;
-                     grid.shared_bytes = std::max(
-                         grid.shared_bytes, Linear::kWarps * sizeof(Ranking));
+                     grid.shared_bytes =
+                         std::max(grid.shared_bytes, sizeof(Ranking));
                      queue.Launch(RouteBesideKernel<Linear>, grid, route,
                                   route_groups, beside, tiling);
                    });

@@ -34,7 +34,7 @@ class Round {
  public:
   // REQUIRES: the previous kernel has finished.
   __device__ explicit Round(const Post& post)
-      : post_(post), block_(blockIdx.y * gridDim.x + blockIdx.x) {
+      : post_(post), block_(blockIdx.x) {
     const uint64_t progress = LoadRelaxed(post.progress);
     gave_up_ = progress >= kGaveUp;
     number_ = progress / kRoundWorth + 1;
@@ -62,7 +62,7 @@ class Round {
   // Call it once, after a Signal.
   __device__ void Count() const {
     if (threadIdx.x != 0) return;
-    const int others = gridDim.x * gridDim.y - 1;
+    const int others = gridDim.x - 1;
     atomicAdd(Progress(), block_ == 0 ? kRoundWorth - others : 1);
   }
 
@@ -119,50 +119,46 @@ class Round {
   bool gave_up_;
 };
 
-template <int kQuads>
-__device__ __forceinline__ Quads<kQuads> SumRanks(const Bf16* first, int stride,
-                                                  int ranks) {
-  if (ranks % 8 == 0) return SumTerms<kQuads, 8>(first, stride, ranks);
-  if (ranks % 4 == 0) return SumTerms<kQuads, 4>(first, stride, ranks);
-  return SumTerms<kQuads, 1>(first, stride, ranks);
+__device__ __forceinline__ Octet SumRanks(const Bf16* first, int stride,
+                                          int ranks) {
+  if (ranks % 8 == 0) return SumTerms<8>(first, stride, ranks);
+  if (ranks % 4 == 0) return SumTerms<4>(first, stride, ranks);
+  return SumTerms<1>(first, stride, ranks);
 }
 
-template <int kQuads, int kAtOnce>
-__global__ void __launch_bounds__(kRowThreads<kQuads>, 1)
+template <int kAtOnce>
+__global__ void __launch_bounds__(kRowThreads, 1)
     AddNormKernel(AddNormParams p, const __grid_constant__ Post post,
                   Shots shots) {
-  const Place<kQuads> place;
+  const Place place(p.width);
   const Bf16* terms =
       Pinned(AsBf16(p.terms) + place.Offset(p.term_count * p.width));
   const int offset = Pinned(static_cast<int>(place.Offset(p.width)));
   const int inbox_stride = post.inbox_step * sizeof(Mailbox) / sizeof(Bf16);
   // In two shots, one rank adds up this block's values for all.
-  const int owner = Pinned((blockIdx.y * gridDim.x + blockIdx.x) % post.ranks);
+  const int owner = Pinned(blockIdx.x % post.ranks);
 
-  AddAndNormalize<kQuads>(p, [&] {
+  AddAndNormalize(p, place, [&] {
     Round round(post);
-    const auto deliver = [&](Ranks to, const Quads<kQuads>& values) {
+    const auto deliver = [&](Ranks to, uint4 values) {
       round.Send(to, [&](Bf16* payload) {
-        for (int q = 0; q < kQuads; ++q) {
-          Store(payload + offset + q * kSpanColumns, PackFour(values[q]));
-        }
+        if (place.inside) Store(payload + offset, values);
       });
       round.Signal(to);
     };
     deliver(shots == Shots::kOne ? round.Everyone() : Ranks{owner, 1},
-            SumTerms<kQuads, kAtOnce>(terms, p.width, p.term_count));
+            SumTerms<kAtOnce>(terms, p.width, p.term_count).Pack());
     round.Count();
 
     if (shots == Shots::kTwo && owner != post.rank) {
       round.AwaitOwner(owner);
-      return SumTerms<kQuads, 1>(round.Received(owner) + offset, 0, 1);
+      return SumTerms<1>(round.Received(owner) + offset, 0, 1);
     }
     round.AwaitEveryone();
-    Quads<kQuads> sums =
-        SumRanks<kQuads>(round.Received(0) + offset, inbox_stride, post.ranks);
+    const uint4 sums =
+        SumRanks(round.Received(0) + offset, inbox_stride, post.ranks).Pack();
     if (shots == Shots::kTwo) deliver(round.Everyone(), sums);
-    for (float4& sum : sums) sum = UnpackFour(PackFour(sum));
-    return sums;
+    return Octet::Unpack(sums);
   });
 }
 
@@ -213,17 +209,13 @@ AddNormParams RowsOf(AddNormParams p, int64_t first, int rows) {
 
 void ExchangeAddNorm(Queue& queue, const Post& post, Shots shots,
                      const AddNormParams& params) {
-  constexpr void (*kKernels[2][2])(AddNormParams, Post, Shots) = {
-      {AddNormKernel<1, 1>, AddNormKernel<1, kManyTerms>},
-      {AddNormKernel<2, 1>, AddNormKernel<2, kManyTerms>}};
-  const RowLayout layout(params.rows, params.width, ResidentBlocks(queue));
-  const int most_rows =
-      std::clamp(ResidentBlocks(queue) / layout.blocks, 1, kSameBitsRows);
+  const int most_rows = std::min(ResidentBlocks(queue), kSameBitsRows);
   for (int first = 0; first < params.rows; first += most_rows) {
     const int rows = std::min(most_rows, params.rows - first);
-    queue.Launch(kKernels[layout.quads - 1][params.term_count == kManyTerms],
-                 layout.GridFor(rows), RowsOf(params, first, rows), post,
-                 shots);
+    queue.Launch(params.term_count == kManyTerms ? AddNormKernel<kManyTerms>
+                                                 : AddNormKernel<1>,
+                 RowGrid(rows, params.width, ResidentBlocks(queue)),
+                 RowsOf(params, first, rows), post, shots);
   }
 }
 
