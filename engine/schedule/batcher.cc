@@ -201,12 +201,9 @@ void Batcher::PlanPrompts(std::span<Running* const> prompts) {
 
 Work Batcher::StreamWork() const {
   const int streams = static_cast<int>(plan_.streams.size());
-  const int rows = speculation_.kind == Speculation::Kind::kAuto
-                       ? std::max(last_tree_rows_, streams)
-                       : limits_.tree_rows;
   Work work;
   for (int i = 0; i < streams; ++i) {
-    work.Add(std::min(plan_.streams[i].budget + 1, rows / streams),
+    work.Add(std::min(plan_.streams[i].budget + 1, limits_.tree_rows / streams),
              Root(step_.streams[i]->sequence));
   }
   return work;

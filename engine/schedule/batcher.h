@@ -48,10 +48,6 @@ class Batcher {
   // REQUIRES: at most one step is uncommitted.
   std::optional<StepPlan> Plan();
 
-  // Says how many rows that plan's trees got in the end. Under `auto`, the next
-  // one's chunks leave time for as many.
-  void NoteTreeRows(int rows) { last_tree_rows_ = rows; }
-
   // Takes the result of the oldest uncommitted step, and the time that it took.
   void Commit(const StepResult& result, double seconds);
 
@@ -130,7 +126,6 @@ class Batcher {
 
   std::deque<Step> steps_;  // Uncommitted.
   int64_t committed_steps_ = 0;
-  int last_tree_rows_ = 0;
   int64_t preemptions_ = 0;
 };
 

@@ -97,7 +97,6 @@ absl::Status Scheduler::Serve() {
     std::optional<StepPlan> plan = open.ok() ? batcher_.Plan() : std::nullopt;
     if (plan) {
       speculator_.Shape(*plan);
-      batcher_.NoteTreeRows(plan->TreeRows());
       reports_.push_back(Outline(*plan));
     }
     const bool deferred = plan && IsSlowToLaunch(*plan);

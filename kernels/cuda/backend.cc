@@ -239,6 +239,16 @@ absl::StatusOr<int> AllowanceOfMultiprocessors(int present,
   return std::ranges::min(all) / (divided ? meeting.ranks() : 1);
 }
 
+float BytesPerCycle(int index, const cudaDeviceProp& device) {
+  int memory_khz = 1;
+  int core_khz = 1;
+  cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, index);
+  cudaDeviceGetAttribute(&core_khz, cudaDevAttrClockRate, index);
+  const int bytes_per_memory_cycle = 2 * device.memoryBusWidth / 8;
+  return static_cast<float>(1.0 * bytes_per_memory_cycle * memory_khz /
+                            core_khz);
+}
+
 absl::StatusOr<std::unique_ptr<Backend>> Open(const CudaOptions& options) {
   cudaDeviceProp device;
   RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&device, options.device),
@@ -246,6 +256,8 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(const CudaOptions& options) {
                             ? "find a GPU (CUDA 13 needs driver 580 or later)"
                             : absl::StrCat("find GPU ", options.device)));
   Gpu gpu = {.shared_bytes = device.sharedMemPerMultiprocessor,
+             .l2_bytes = static_cast<size_t>(device.l2CacheSize),
+             .bytes_per_cycle = BytesPerCycle(options.device, device),
              .device = options.device,
              .overlap = options.sharing != CudaOptions::Sharing::kThreads};
   ASSIGN_OR_RETURN(

@@ -27,6 +27,7 @@ constexpr int kTaskSlots = 8;  // More than the fetcher can be ahead.
 struct DecodeJob {
   HalfJob up;
   HalfJob down;
+
   int task_bands = 0;
   int down_parts = 0;  // Tasks for each group.
 };
@@ -41,6 +42,8 @@ struct Task {
 struct DecodeShared {
   Int4Panel stages[kStages][kStagePanels];
   Task tasks[kTaskSlots];
+  // Undecoded::Offset. As a constant, each use would copy it to new registers.
+  uint4 zero;
   Barrier filled[kStages];
   Barrier drained[kStages];
   Barrier announced[kTaskSlots];  // By task.
@@ -91,6 +94,7 @@ __device__ __forceinline__ void ResetIfLast(RouteCounters& counters) {
   if (Lane() == 0) finished = atomicAdd(&counters.finished_blocks, 1) + 1;
   if (__shfl_sync(kAllLanes, finished, 0) != gridDim.x) return;
   for (int i = Lane(); i < kMaxExperts; i += kWarpSize) counters.visits[i] = 0;
+
   counters.groups = 0;
   counters.finished_blocks = 0;
 }
@@ -117,26 +121,16 @@ __device__ __forceinline__ void Fetch(const DecodeJob& job,
     for (int n = first; n < first + kWarpSize && TaskNumber(n) < ends.down;
          ++n) {
       if (Lane() == n - first) {
-        int fetched = 0;
-        const auto fetch = [&](const Int4Panel* from, int panels) {
-          shared.drained[place.stage].Await(place.parity);
-          Barrier& filled = shared.filled[place.stage];
-          filled.ArriveExpecting(panels * sizeof(Int4Panel));
-          filled.Copy(shared.stages[place.stage], from,
-                      panels * sizeof(Int4Panel),
-                      CachePolicy(/*read_once=*/true));
-          place.Advance();
-          if (fetched++ > 0) return;
-          Task& task = shared.tasks[n & (kTaskSlots - 1)];
-          task.visit_count =
-              min(kDecodeGroupSize, expert_visits - head.first_visit);
-          task.group = group;
-          task.part = part;
-          Nth(shared.announced, n).ArriveExpecting(sizeof(task.visits));
-          Nth(shared.announced, n)
-              .Copy(task.visits, groups.VisitsOf(head), sizeof(task.visits),
-                    CachePolicy(/*read_once=*/false));
-        };
+        Task& task = shared.tasks[n & (kTaskSlots - 1)];
+        Barrier& announced = Nth(shared.announced, n);
+        task.visit_count =
+            min(kDecodeGroupSize, expert_visits - head.first_visit);
+        task.group = group;
+        task.part = part;
+        announced.ArriveExpecting(sizeof(task.visits));
+        announced.Copy(task.visits, groups.VisitsOf(head), sizeof(task.visits),
+                       CachePolicy(/*read_once=*/false));
+
         // A task's panels lie in the order in which they are used.
         const int strip = is_up ? part : part * job.task_bands * kStagePanels;
         const Int4Panel* from = half.PanelsOf(head.expert) + strip * half.depth;
@@ -148,7 +142,14 @@ __device__ __forceinline__ void Fetch(const DecodeJob& job,
              left -= kStagePanels) {
           const int panels = min(left, kStagePanels);
 #pragma unroll 1
-          for (int i = 0; i < repeats; ++i, from += panels) fetch(from, panels);
+          for (int i = 0; i < repeats; ++i, from += panels, place.Advance()) {
+            shared.drained[place.stage].Await(place.parity);
+            Barrier& filled = shared.filled[place.stage];
+            filled.ArriveExpecting(panels * sizeof(Int4Panel));
+            filled.Copy(shared.stages[place.stage], from,
+                        panels * sizeof(Int4Panel),
+                        CachePolicy(/*read_once=*/true));
+          }
         }
       }
       place.stage = __shfl_sync(kAllLanes, place.stage, n - first);
@@ -160,61 +161,67 @@ __device__ __forceinline__ void Fetch(const DecodeJob& job,
   ResetIfLast(*groups.counters);
 }
 
-// A lane's inputs for one panel. Each part is replaced by the next panel's as
-// soon as it has been used. Parts that do not exist keep what they held for
-// this task, which meets a scale of zero or belongs to an empty place.
-class Inputs {
- public:
-  template <Half kHalf>
-  __device__ __forceinline__ void Begin(const HalfJob& job, const Task& task,
-                                        int column) {
-    const int visit = Lane() / 4;
-    line_ = job.x + int64_t{InputOf<kHalf>(task.visits[visit])} * job.x_width +
-            Lane() % 4 * 8;
-    width_ = visit < task.visit_count ? job.x_width : 0;
+// A lane's inputs for one panel, ready to multiply.
+struct Inputs {
+  uint4 parts[kPanelGroups];
+
+  __device__ __forceinline__ void Multiply(const Int4Panel& panel, uint4 zero,
+                                           StripSums& sums) const {
 #pragma unroll
     for (int i = 0; i < kPanelGroups; ++i) {
-      parts_[i] = {};
-      Load(i, column);
+      const uint4 x = parts[i];
+      float4 offset = {};
+      Mma(offset, zero, x.x, x.y);
+      Mma(offset, zero, x.z, x.w);
+      StripSums group = {offset, offset};
+      group.Add(Undecoded::Codes(panel.codes[i][Lane()]), x);
+      const float4 scale = UnpackFour(panel.scales[Lane() / 4][i]);
+      const auto add = [](float4& to, float4 from, float even, float odd) {
+        to = {fmaf(from.x, even, to.x), fmaf(from.y, even, to.y),
+              fmaf(from.z, odd, to.z), fmaf(from.w, odd, to.w)};
+      };
+      add(sums.low, group.low, scale.x, scale.y);
+      add(sums.high, group.high, scale.z, scale.w);
+    }
+  }
+};
+
+// Loads a lane's inputs a whole stage before they are needed. The sums of an
+// empty place are never stored, so it loads nothing.
+class InputReader {
+ public:
+  template <Half kHalf>
+  __device__ __forceinline__ void Aim(const HalfJob& job, const Task& task) {
+    const int visit = Lane() / 4;
+    line_ = job.x + InputOf<kHalf>(task.visits[visit]) * job.x_width +
+            Lane() % 4 * 8;
+    width_ = visit < task.visit_count ? job.x_width : 0;
+  }
+
+  // Past the end of a line of down, where the scales are zero, the panel's
+  // first part stands in.
+  template <Half kHalf>
+  __device__ __forceinline__ void Request(int column) {
+    const Bf16* first = line_ + column;
+#pragma unroll
+    for (int i = 0; i < kPanelGroups; ++i) {
+      const bool exists =
+          kHalf == Half::kUp || i * kInt4Group < width_ - column;
+      LoadAhead(parts_[i], exists ? first + i * kInt4Group : first,
+                column < width_);
     }
   }
 
-  // Adds `panel` times these inputs, and moves on to those from `next_column`.
-  __device__ __forceinline__ void Multiply(StripSums& sums,
-                                           const Int4Panel& panel,
-                                           int next_column) {
+  __device__ __forceinline__ Inputs Take() const {
+    Inputs inputs;
 #pragma unroll
-    for (int i = 0; i < kPanelGroups; ++i) {
-      AddGroup(sums, panel.codes[i][Lane()], panel.scales[Lane() / 4][i],
-               parts_[i]);
-      Load(i, next_column);
-    }
+    for (int i = 0; i < kPanelGroups; ++i)
+      inputs.parts[i] = Undecoded::Inputs(parts_[i]);
+    return inputs;
   }
 
  private:
-  __device__ __forceinline__ void Load(int i, int column) {
-    LoadAhead(parts_[i], line_ + column + i * kInt4Group,
-              i * kInt4Group < width_ - column);
-  }
-
-  __device__ __forceinline__ static void AddGroup(StripSums& sums, uint4 codes,
-                                                  uint2 scales, uint4 inputs) {
-    const uint4 x = Undecoded::Inputs(inputs);
-    float4 offset = {};
-    Mma(offset, Undecoded::Offset(), x.x, x.y);
-    Mma(offset, Undecoded::Offset(), x.z, x.w);
-    StripSums group = {offset, offset};
-    group.Add(Undecoded::Codes(codes), x);
-    const float4 scale = UnpackFour(scales);
-    const auto add = [](float4& to, float4 from, float even, float odd) {
-      to = {fmaf(from.x, even, to.x), fmaf(from.y, even, to.y),
-            fmaf(from.z, odd, to.z), fmaf(from.w, odd, to.w)};
-    };
-    add(sums.low, group.low, scale.x, scale.y);
-    add(sums.high, group.high, scale.z, scale.w);
-  }
-
-  uint4 parts_[kPanelGroups];
+  uint4 parts_[kPanelGroups] = {};
   const Bf16* line_;
   int width_;
 };
@@ -234,24 +241,38 @@ __device__ __forceinline__ void ArriveAsWarp(Barrier& barrier) {
   if (Lane() == 0) barrier.Arrive(kWarpSize);
 }
 
-__device__ __forceinline__ void Multiply(const DecodeJob& job,
-                                         DecodeShared& shared, TaskEnds ends,
-                                         int warp) {
-  Inputs x;
-  RingPlace place;
+// In both halves, a task's last stage already loads the next task's inputs.
+// Returns how many tasks it took.
+__device__ __forceinline__ int MultiplyUp(const DecodeJob& job,
+                                          DecodeShared& shared, int end,
+                                          int warp, RingPlace& place) {
+  constexpr int kStageColumns = kStagePanels * kPanelColumns;
+  const HalfJob& up = job.up;
+  if (TaskNumber(0) >= end) return 0;
+  const uint4 zero = shared.zero;
+  const int first_column = warp * kPanelColumns;
+  InputReader reader;
+  reader.Aim<Half::kUp>(up, AwaitTask(shared, 0));
+  reader.Request<Half::kUp>(first_column);
   int n = 0;
-  for (; TaskNumber(n) < ends.up; ++n) {
-    int column = warp * kPanelColumns;
-    x.Begin<Half::kUp>(job.up, AwaitTask(shared, n), column);
+  for (; TaskNumber(n) < end; ++n) {
     StripSums sums;
+    int column = first_column;
 #pragma unroll 1
-    for (int left = StagesOfUp(job); left > 0; --left, place.Advance()) {
+    for (int left = up.x_width; left > 0; place.Advance()) {
       Int4Panel& panel = shared.stages[place.stage][warp];
-      const bool exists = column < job.up.x_width;
-      column += kStagePanels * kPanelColumns;
+      const Inputs x = reader.Take();
+      const bool exists = first_column < left;
+      left -= kStageColumns;
+      column += kStageColumns;
+      if (left <= 0 && TaskNumber(n + 1) < end) {
+        reader.Aim<Half::kUp>(up, AwaitTask(shared, n + 1));
+        column = first_column;
+      }
+      reader.Request<Half::kUp>(column);
       shared.filled[place.stage].Await(place.parity);
-      if (exists) x.Multiply(sums, panel, column);
-      if (left == 1) {
+      if (exists) x.Multiply(panel, zero, sums);
+      if (left <= 0) {
         __syncwarp();
         SumsIn(panel)[0] = sums.low;
         SumsIn(panel)[kWarpSize] = sums.high;
@@ -261,26 +282,50 @@ __device__ __forceinline__ void Multiply(const DecodeJob& job,
       }
     }
   }
+  return n;
+}
 
+__device__ __forceinline__ void MultiplyDown(const DecodeJob& job,
+                                             DecodeShared& shared, int end,
+                                             int warp, RingPlace place,
+                                             int ups) {
   const HalfJob& down = job.down;
-  for (const int ups = n; TaskNumber(n) < ends.down; ++n) {
+  if (TaskNumber(ups) >= end) return;
+  const uint4 zero = shared.zero;
+  InputReader reader;
+  const auto aim = [&](int n) {
     const Task& task = AwaitTask(shared, n);
     AwaitNth(shared.cleared, n - ups);
-    x.Begin<Half::kDown>(down, task, 0);
+    reader.Aim<Half::kDown>(down, task);
+  };
+  aim(ups);
+  reader.Request<Half::kDown>(0);
+  for (int n = ups; TaskNumber(n) < end; ++n) {
+    const Task& task = shared.tasks[n & (kTaskSlots - 1)];
     const int first = task.part * job.task_bands * kStagePanels;
-    const int end = min(first + job.task_bands * kStagePanels, down.strips);
+    const int last = min(first + job.task_bands * kStagePanels, down.strips);
 #pragma unroll 1
-    for (int band = first; band < end; band += kStagePanels) {
+    for (int band = first; band < last; band += kStagePanels) {
+      const bool exists = band + warp < last;
+      const bool moves_on =
+          band + kStagePanels >= last && TaskNumber(n + 1) < end;
       StripSums sums;
+      int column = 0;
 #pragma unroll 1
-      for (int next = 1; next <= down.depth; ++next, place.Advance()) {
+      do {
+        const Inputs x = reader.Take();
+        column += kPanelColumns;
+        if (column >= down.x_width) {
+          column = 0;
+          if (moves_on) aim(n + 1);
+        }
+        reader.Request<Half::kDown>(column);
         shared.filled[place.stage].Await(place.parity);
-        if (band + warp < end)
-          x.Multiply(sums, shared.stages[place.stage][warp],
-                     next < down.depth ? next * kPanelColumns : 0);
+        if (exists) x.Multiply(shared.stages[place.stage][warp], zero, sums);
         ArriveAsWarp(shared.drained[place.stage]);
-      }
-      if (band + warp < end)
+        place.Advance();
+      } while (column > 0);
+      if (exists)
         StoreStrip<Half::kDown>(down, task.visits, task.visit_count,
                                 band + warp, InTrueUnits(sums));
     }
@@ -315,7 +360,9 @@ __device__ __forceinline__ void Finish(const DecodeJob& job,
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 1)
+// Few enough registers that the all-reduce and the next product can start
+// beside it, and too many for a second block of its own.
+__global__ void __maxnreg__(80)
     DecodeExpertsKernel(const __grid_constant__ DecodeJob job) {
   DecodeShared& shared = *PinnedSharedMemory<DecodeShared>();
   if (threadIdx.x < kStages) {
@@ -327,6 +374,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.summed[threadIdx.x].Init(kStagePanels * kWarpSize);
     shared.cleared[threadIdx.x].Init(1);
   }
+  if (threadIdx.x == 0) shared.zero = Undecoded::Offset();
   const int warp = WarpIndex();
   const int likely_group =
       Pinned(min(TaskNumber(Lane()) / job.up.strips, job.up.most_groups - 1));
@@ -341,7 +389,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (!__syncthreads_or(groups > 0)) return;
   if (warp == kFetcher) return Fetch(job, shared, ends, likely_group, head);
   if (warp == kFinisher) return Finish(job, shared, ends);
-  Multiply(job, shared, ends, warp);
+  RingPlace place;
+  const int ups = MultiplyUp(job, shared, ends.up, warp, place);
+  MultiplyDown(job, shared, ends.down, warp, place, ups);
 }
 
 }  // namespace

@@ -42,6 +42,7 @@ struct NarrowLinear {
 
   __device__ __forceinline__ static void Run(const LinearJob& job,
                                              const LinearTiling& t, int group) {
+    t.ahead.Prepare();
     const Product& product = group < t.first_groups ? job.first : job.second;
     const Matrix weight = product.weight;
     const int lane = threadIdx.x % kWarpSize;
@@ -66,7 +67,8 @@ struct NarrowLinear {
                                         first_column, stride);
 #pragma unroll 1
     for (int stage = 0; stage < kStages && stage * stride < left; ++stage) {
-      weights.CopyStepGently(ring[stage * kWarps].step.weights);
+      t.ahead.Pace();
+      weights.CopyStep(ring[stage * kWarps].step.weights);
     }
 
     const int weight_place = Pinned(PlaceOf(lane % kFeatures, lane / 16));
@@ -82,7 +84,9 @@ struct NarrowLinear {
     const int out_place =
         Pinned((out_feature / kFeatures << slice_bits) * sizeof(Slot) +
                (warp * kSumStride + out_feature % kFeatures) * sizeof(float));
-    AwaitPreviousKernel();
+    t.ahead.Await(weight.data + int64_t{first_feature} * weight.cols,
+                  weight.cols,
+                  min(block_features, weight.rows - first_feature));
     inputs.template CopySteps<kStages>(ring->step.inputs, kWarps * sizeof(Slot),
                                        left);
 #pragma unroll
@@ -96,11 +100,9 @@ struct NarrowLinear {
     w.Load(ring->step.weights, weight_place);
     x.Load(ring->step.inputs, input_place);
     float4 sums = {};
-#pragma unroll 1
-    for (Slot* slot = ring; left > 0; left -= stride) {
-      Slot* const spent = slot;
-      if (left > stride)
-        slot = slot == ring + (kStages - 1) * kWarps ? ring : slot + kWarps;
+    Slot* slot = ring;
+    const auto multiply = [&] {
+      slot = slot == ring + (kStages - 1) * kWarps ? ring : slot + kWarps;
       AwaitCopies<kStages - 2>();
       __syncwarp();
 #pragma unroll
@@ -110,12 +112,23 @@ struct NarrowLinear {
         if (quarter % 2 == 1)
           x.LoadHalf(slot->step.inputs, input_place, quarter / 2);
       }
-      if (left > kStages * stride) {
-        weights.CopyStep(spent->step.weights);
-        inputs.CopyStep(spent->step.inputs);
-      }
+    };
+#pragma unroll 1
+    for (; left > kStages * stride; left -= stride) {
+      Slot* const spent = slot;
+      multiply();
+      weights.CopyStep(spent->step.weights);
+      inputs.CopyStep(spent->step.inputs);
       CommitCopies();
     }
+#pragma unroll 1
+    for (; left > stride; left -= stride) {
+      multiply();
+      CommitCopies();
+    }
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter)
+      MultiplyQuarter(sums, w, x, quarter);
 
     __syncwarp();
     StoreSums<kSumStride>(ring->sums[0], sums);
@@ -123,9 +136,12 @@ struct NarrowLinear {
     if (!has_output) return;
     const std::byte* first_slice =
         reinterpret_cast<std::byte*>(slots) + out_place;
-    destination.Put(warp, AddSlices(t.slices, [&](int i) {
-                      return Load<float4>(first_slice + i * sizeof(Slot));
-                    }));
+    float4 total;
+    WithSlices(t.slices, [&]<int kSlices>() {
+      total = AddSlices<kSlices>(
+          [&](int i) { return Load<float4>(first_slice + i * sizeof(Slot)); });
+    });
+    destination.Put(warp, total);
   }
 };
 

@@ -8,6 +8,7 @@
 
 #include "kernels/cuda/linear.h"
 #include "kernels/cuda/math.cuh"
+#include "kernels/cuda/read_ahead.cuh"
 
 namespace kdtree::cuda {
 
@@ -19,6 +20,7 @@ struct LinearTiling {
   int steps = 0;         // Of the longest slice.
   int first_groups = 0;  // Of features, in the first product.
   int block_rows = 0;
+  ReadAhead ahead;
   Grid grid;
 };
 
@@ -66,19 +68,11 @@ class LineCopier {
     const int width = Pinned(width_);
 #pragma unroll
     for (int i = 0; i < kLines; i += kThreads / 8) {
-      CopyAsyncIf(i<lines_left_, to->pieces + i * 8 + (place_ ^ i % 8),
-                    from_ + i * width, columns_left_> 0);
+      CopyAsyncIf(lines_left_ > i, to->pieces + i * 8 + (place_ ^ i % 8),
+                  from_ + i * width, columns_left_ > 0);
     }
     from_ += stride_;
     columns_left_ -= stride_;
-  }
-
-  // The same while the previous kernel still runs. It waits for the step
-  // before: a deeper queue at the memory would delay that kernel's own loads.
-  __device__ __forceinline__ void CopyStepGently(Line* to) {
-    CommitCopies();
-    AwaitCopies<0>();
-    CopyStep(to);
   }
 
   // Copies up to kSteps at once, for as long as they start within `columns`.
@@ -196,12 +190,18 @@ class Destination {
   bool swiglu_;
 };
 
-// `load(slice)` is that slice's sums.
-template <int kSlices = kMaxSlices, typename LoadSlice>
-__device__ __forceinline__ float4 AddSlices(int slices, LoadSlice load) {
+// Calls `body` with `slices` as its template argument.
+template <int kSlices = kMaxSlices, typename Body>
+__device__ __forceinline__ void WithSlices(int slices, Body body) {
   if constexpr (kSlices > 1) {
-    if (slices < kSlices) return AddSlices<kSlices / 2>(slices, load);
+    if (slices < kSlices) return WithSlices<kSlices / 2>(slices, body);
   }
+  body.template operator()<kSlices>();
+}
+
+// `load(slice)` is that slice's sums.
+template <int kSlices, typename LoadSlice>
+__device__ __forceinline__ float4 AddSlices(LoadSlice load) {
   float4 parts[kSlices];
 #pragma unroll
   for (int i = 0; i < kSlices; ++i) parts[i] = load(i);

@@ -74,6 +74,7 @@ struct WideLinear {
 
   __device__ __forceinline__ static void Run(const LinearJob& job,
                                              const LinearTiling& t, int group) {
+    t.ahead.Prepare();
     const Product& product = group < t.first_groups ? job.first : job.second;
     const Matrix weight = product.weight;
     const int lane = threadIdx.x % kWarpSize;
@@ -97,7 +98,8 @@ struct WideLinear {
                                        weight.cols, rows, first_column, stride);
 #pragma unroll 1
     for (int stage = 0; stage < kStages && stage * stride < left; ++stage) {
-      weights.CopyStepGently(ring[stage].weights);
+      t.ahead.Pace();
+      weights.CopyStep(ring[stage].weights);
     }
 
     const int warp_row = warp % kRowWarps * kRowTiles * 8;
@@ -105,7 +107,13 @@ struct WideLinear {
     const int weight_place =
         Pinned(PlaceOf(warp_feature + lane % 16, lane / 16));
     const int input_place = Pinned(PlaceOf(warp_row + lane % 8, lane / 8));
-    AwaitPreviousKernel();
+    // The blocks that share these features take turns at them.
+    const int turn = blockIdx.z * gridDim.x + blockIdx.x;
+    const int turns = gridDim.z * gridDim.x;
+    t.ahead.Await(
+        weight.data + int64_t{first_feature + turn} * weight.cols,
+        turns * weight.cols,
+        CeilDiv(min(kFeatures, weight.rows - first_feature) - turn, turns));
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       if (stage * stride < left) inputs.CopyStep(ring[stage].inputs);
@@ -146,14 +154,28 @@ struct WideLinear {
     const Destination destination(product,
                                   has_output ? first_feature + out_feature : 0);
     PublishSharedToCluster();
+    WithSlices(t.slices, [&]<int kSlices>() {
+      constexpr int kRowStep = kThreads / 16 * kSlices;
+      constexpr int kAtOnce =
+          std::min(kMaxSlices / kSlices, CeilDiv(kRows, kRowStep));
 #pragma unroll 1
-    for (int row = threadIdx.x / 16 * t.slices + blockIdx.x;
-         has_output && row < rows; row += kThreads / 16 * t.slices) {
-      destination.Put(first_row + row, AddSlices(t.slices, [&](int i) {
-                        return Load<float4>(
-                            InClusterBlock(&shared_sums[row][out_feature], i));
-                      }));
-    }
+      for (int row = threadIdx.x / 16 * kSlices + blockIdx.x;
+           has_output && row < rows; row += kAtOnce * kRowStep) {
+        float4 totals[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          float* own = &shared_sums[row + i * kRowStep][out_feature];
+          totals[i] = AddSlices<kSlices>([&](int slice) {
+            return Load<float4>(InClusterBlock(own, slice));
+          });
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (row + i * kRowStep < rows)
+            destination.Put(first_row + row + i * kRowStep, totals[i]);
+        }
+      }
+    });
     LeaveClusterTogether();
   }
 };

@@ -1,4 +1,6 @@
 // Finishes MlaProject: absorbs and rotates the queries, and fills the cache.
+//
+// MlaProjections::down is settled, so the norms are worked out before the wait.
 
 #include <algorithm>
 
@@ -9,7 +11,7 @@ namespace kdtree::cuda {
 namespace {
 
 constexpr int kWarps = 8;  // Also the rows that a block takes at a time.
-constexpr int kWarpFeatures = 32;
+constexpr int kWarpFeatures = 16;
 constexpr int kBlocksPerHead = kLatentDim / (kWarps * kWarpFeatures);
 constexpr int kColumnGroups = kHeadDim / 32;
 
@@ -22,7 +24,6 @@ __device__ void CacheRows(const MlaProjectParams& p, const MlaProjections& in) {
 #pragma unroll
   for (int i = 0; i < kPieces; ++i)
     gain[i] = Load<uint2>(p.weights.latent_norm + (i * kWarpSize + lane) * 4);
-  AwaitPreviousKernel();
 
   for (int r = blockIdx.y * kWarps + threadIdx.x / kWarpSize; r < p.batch.size;
        r += gridDim.y * kWarps) {
@@ -39,6 +40,7 @@ __device__ void CacheRows(const MlaProjectParams& p, const MlaProjections& in) {
     }
     const float inverse_rms =
         InverseRms(WarpSum(squares), kLatentDim, kLatentNormEpsilon);
+    AwaitPreviousKernel();
     if (row.is_padding()) continue;
     Bf16* cell = AsBf16(p.cache.data) + p.cache.Offset(p.layer, row.cell);
 #pragma unroll
@@ -71,8 +73,7 @@ __device__ float QueryInverseRms(const MlaProjectParams& p,
   return InverseRms(WarpSum(squares), rank, kLatentNormEpsilon);
 }
 
-// A warp keeps 32 rows of one head's key_up in registers, laid out as the
-// panels of int4.cuh are.
+// A warp keeps 16 rows of one head's key_up in registers.
 __device__ void AbsorbQueries(const MlaProjectParams& p,
                               const MlaProjections& in) {
   const int lane = threadIdx.x % kWarpSize;
@@ -80,11 +81,11 @@ __device__ void AbsorbQueries(const MlaProjectParams& p,
   const int heads = p.weights.heads;
   const int head = blockIdx.x / kBlocksPerHead;
   const int part = blockIdx.x % kBlocksPerHead;
-  const int feature = (part * kWarps + warp) * kWarpFeatures + lane / 4 * 4;
+  const int feature = (part * kWarps + warp) * kWarpFeatures + lane / 4 * 2;
   const uint64_t turns = p.rotary.turns[lane];
-  uint4 weights[4][kColumnGroups];
+  uint4 weights[2][kColumnGroups];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < 2; ++i) {
 #pragma unroll
     for (int k = 0; k < kColumnGroups; ++k) {
       weights[i][k] = LoadWeights(p.weights.key_up.data +
@@ -99,41 +100,40 @@ __device__ void AbsorbQueries(const MlaProjectParams& p,
   const auto absorbed = [&](int row) {
     return AsBf16(p.queries) + (int64_t{row} * heads + head) * kMlaCellDim;
   };
-  AwaitPreviousKernel();
-
   float* inverse_rms_by_warp = SharedMemory<float>();
   for (int first = blockIdx.y * kWarps; first < p.batch.size;
        first += gridDim.y * kWarps) {
     const int row = min(first + warp, p.batch.size - 1);
-    const int position = p.batch.rows[row].position;
-    const auto pair = Load<uint32_t>(query(row) + kHeadDim + lane * 2);
-    uint4 x[kColumnGroups];
-#pragma unroll
-    for (int k = 0; k < kColumnGroups; ++k)
-      x[k] = Load<uint4>(query(first + lane / 4) + k * 32 + lane % 4 * 8);
     const float inverse_rms = QueryInverseRms(p, in, row);
     if (lane == 0) inverse_rms_by_warp[warp] = inverse_rms;
-
-    float4 sums[2] = {};
-#pragma unroll
-    for (int k = 0; k < kColumnGroups; ++k) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        MmaAcross(sums[i], weights[2 * i][k], weights[2 * i + 1][k], x[k]);
-    }
+    const float2 turn = Rotate({1, 0}, p.batch.rows[row].position, turns,
+                               p.rotary.amplitude * inverse_rms);
+    const Bf16* own = Pinned(query(row) + kHeadDim + lane * 2);
+    const Bf16* column = Pinned(query(first + lane / 4) + lane % 4 * 8);
+    Bf16* out = Pinned(absorbed(first + lane % 4 * 2) + feature);
     __syncthreads();
-    const auto store = [&](int i, float4 features) {
-      if (first + i < p.batch.size)
-        Store(absorbed(first + i) + feature,
-              PackFour(features * inverse_rms_by_warp[i]));
-    };
-    store(lane % 4 * 2, {sums[0].x, sums[0].z, sums[1].x, sums[1].z});
-    store(lane % 4 * 2 + 1, {sums[0].y, sums[0].w, sums[1].y, sums[1].w});
+    const auto scales = Load<float2>(inverse_rms_by_warp + lane % 4 * 2);
+    AwaitPreviousKernel();
+
+    const float2 pair = UnpackPair(Load<uint32_t>(own));
+    uint4 x[kColumnGroups];
+#pragma unroll
+    for (int k = 0; k < kColumnGroups; ++k) x[k] = Load<uint4>(column + k * 32);
+    float4 sums = {};
+#pragma unroll
+    for (int k = 0; k < kColumnGroups; ++k)
+      MmaAcross(sums, weights[0][k], weights[1][k], x[k]);
+    const int rows_left = p.batch.size - first - lane % 4 * 2;
+    if (rows_left > 0)
+      Store(out, PackPair(sums.x * scales.x, sums.z * scales.x));
+    if (rows_left > 1) {
+      Store(out + heads * kMlaCellDim,
+            PackPair(sums.y * scales.y, sums.w * scales.y));
+    }
     if (part == 0 && first + warp < p.batch.size) {
-      const float2 rotated = Rotate(UnpackPair(pair), position, turns,
-                                    p.rotary.amplitude * inverse_rms);
       Store(absorbed(row) + kLatentDim + lane * 2,
-            PackPair(rotated.x, rotated.y));
+            PackPair(pair.x * turn.x - pair.y * turn.y,
+                     pair.x * turn.y + pair.y * turn.x));
     }
     __syncthreads();
   }

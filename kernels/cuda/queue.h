@@ -24,6 +24,8 @@ struct Grid {
 struct Gpu {
   int multiprocessors = 0;  // That this rank may fill. The same on all ranks.
   size_t shared_bytes = 0;  // Per multiprocessor.
+  size_t l2_bytes = 0;
+  float bytes_per_cycle = 0;  // From memory at its peak, by the cores' clock.
   int device = 0;
   // Off where ranks are threads: a kernel that starts early takes room that
   // another rank needs to finish the one before.

@@ -39,21 +39,6 @@ absl::StatusOr<std::vector<Prompt>> ReadPrompts(
   return prompts;
 }
 
-struct Count {
-  double tokens = 0;
-  double passes = 0;
-
-  void Add(const StepResult& result) {
-    for (const auto run : result) tokens += static_cast<double>(run.size());
-    passes += static_cast<double>(result.size());
-  }
-};
-
-struct TokensPerPass {
-  double answers = 0;
-  double greedy_from_their_roots = 0;  // Only with shared noise.
-};
-
 // Answers prompts a batch at a time, and counts the passes.
 class Answerer {
  public:
@@ -66,22 +51,21 @@ class Answerer {
         shares_noise_(shares_noise),
         speculator_(limits, {}) {}
 
-  absl::StatusOr<TokensPerPass> Run(std::span<const Prompt> prompts, int seeds,
-                                    int length) {
+  absl::StatusOr<double> TokensPerPass(std::span<const Prompt> prompts,
+                                       int seeds, int length) {
     for (int seed = 0; seed < seeds; ++seed) {
       for (size_t first = 0; first < prompts.size(); first += kSlots) {
         const size_t count = std::min<size_t>(kSlots, prompts.size() - first);
         RETURN_IF_ERROR(Answer(prompts.subspan(first, count), length));
       }
     }
-    return TokensPerPass{answers_.tokens / answers_.passes,
-                         greedy_.tokens / std::max(greedy_.passes, 1.0)};
+    return tokens_ / passes_;
   }
 
  private:
   absl::Status Answer(std::span<const Prompt> prompts, int length) {
     StepPlan start;
-    StepPlan next;
+    std::vector<Stream> streams;
     for (int slot = 0; slot < std::ssize(prompts); ++slot) {
       const Prompt& prompt = prompts[slot];
       const int root = static_cast<int>(prompt.size()) - 1;
@@ -90,48 +74,34 @@ class Answerer {
       start.chunks.push_back({.slot = slot, .tokens = root});
       start.chunk_tokens.insert(start.chunk_tokens.end(), prompt.begin(),
                                 prompt.end() - 1);
+      start.resets.push_back({slot, {root, prompt.back()}});
       stream_.slot = slot;
       ++stream_.sampling.seed;
-      next.streams.push_back(stream_);
-      next.resets.push_back({slot, {root, prompt.back()}});
+      streams.push_back(stream_);
     }
-    rank_.Launch(start);
-    RETURN_IF_ERROR(rank_.Collect().status());
+    RETURN_IF_ERROR(Step(start).status());
 
-    while (!next.streams.empty()) {
-      const StepPlan plan = std::exchange(next, {});
-      ASSIGN_OR_RETURN(const StepResult result, Step(plan));
-      for (size_t i = 0; i < result.size(); ++i) {
-        const auto [slot, root] = plan.resets[i];
-        const int position = root.position + static_cast<int>(result[i].size());
-        if (position + 1 - std::ssize(prompts[slot]) >= length) continue;
-        next.streams.push_back(plan.streams[i]);
-        next.resets.push_back(
-            {slot, {position, result[i].back().chosen.token}});
+    std::vector<int> emitted(streams.size());
+    while (!streams.empty()) {
+      ASSIGN_OR_RETURN(const StepResult result, Step({.streams = streams}));
+      for (size_t i = 0; i < streams.size(); ++i) {
+        emitted[streams[i].slot] += static_cast<int>(result[i].size());
+        tokens_ += static_cast<double>(result[i].size());
+        ++passes_;
       }
+      std::erase_if(streams, [&](const Stream& stream) {
+        return emitted[stream.slot] >= length;
+      });
     }
     return absl::OkStatus();
   }
 
   absl::StatusOr<StepResult> Step(StepPlan plan) {
-    if (shares_noise_) {
-      RETURN_IF_ERROR(TryGreedily(plan));
-      speculator_.Shape(plan);
-    }
+    if (shares_noise_) speculator_.Shape(plan);
     rank_.Launch(plan);
     ASSIGN_OR_RETURN(StepResult result, rank_.Collect());
     if (shares_noise_) speculator_.Observe(result, rank_.drafts(), 0);
-    answers_.Add(result);
     return result;
-  }
-
-  // The next step resets the cursors, and so undoes this one.
-  absl::Status TryGreedily(StepPlan plan) {
-    for (Stream& stream : plan.streams) stream.sampling.temperature = 0;
-    rank_.Launch(plan);
-    ASSIGN_OR_RETURN(const StepResult result, rank_.Collect());
-    greedy_.Add(result);
-    return absl::OkStatus();
   }
 
   Rank& rank_;
@@ -139,8 +109,8 @@ class Answerer {
   Stream stream_;  // The last that was started.
   bool shares_noise_;
   Speculator speculator_;
-  Count answers_;
-  Count greedy_;
+  double tokens_ = 0;
+  double passes_ = 0;
 };
 
 }  // namespace
@@ -171,23 +141,18 @@ Results SharedNoiseGains(Backend& backend, const SharedNoiseOptions& options) {
       const auto run = [&](float temperature, bool shares_noise) {
         stream.sampling.temperature = temperature;
         return Answerer(*rank, spec.limits, stream, shares_noise)
-            .Run(prompts, temperature == 0 ? 1 : options.seeds, length);
+            .TokensPerPass(prompts, temperature == 0 ? 1 : options.seeds,
+                           length);
       };
-      ASSIGN_OR_RETURN(const TokensPerPass greedy, run(0, false));
-      ASSIGN_OR_RETURN(const TokensPerPass apart, run(1, false));
-      ASSIGN_OR_RETURN(const TokensPerPass shared, run(1, true));
-      const auto won_back = [&](double most) {
-        return (shared.answers - apart.answers) / (most - apart.answers);
-      };
-      results.push_back(
-          {{"tokens", length},
-           {"nodes", stream.budget},
-           {"not_shared", apart.answers},
-           {"shared", shared.answers},
-           {"greedy", greedy.answers},
-           {"won_back", won_back(greedy.answers)},
-           {"greedy_same_text", shared.greedy_from_their_roots},
-           {"won_back_same_text", won_back(shared.greedy_from_their_roots)}});
+      ASSIGN_OR_RETURN(const double greedy, run(0, false));
+      ASSIGN_OR_RETURN(const double apart, run(1, false));
+      ASSIGN_OR_RETURN(const double shared, run(1, true));
+      results.push_back({{"tokens", length},
+                         {"nodes", stream.budget},
+                         {"greedy", greedy},
+                         {"not_shared", apart},
+                         {"shared", shared},
+                         {"won_back", (shared - apart) / (greedy - apart)}});
     }
   }
   return results;

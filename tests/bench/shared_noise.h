@@ -16,8 +16,7 @@ struct SharedNoiseOptions {
 
 // Tokens per pass of a trained model under `chain` and `tree:16`: greedy, and
 // at temperature 1 without and with shared noise. Each figure starts from a
-// calibration that has learned nothing. A greedy answer is also an easier text
-// to draft, so greedy passes are tried from the roots of the sampled text too.
+// calibration that has learned nothing.
 Results SharedNoiseGains(Backend& backend, const SharedNoiseOptions& options);
 
 }  // namespace kdtree

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/schedule/batcher.h"
 #include "engine/schedule/chunks.h"
 #include "tests/schedule/rig.h"
 #include "tests/testing.h"
@@ -116,30 +115,6 @@ TEST(PrefillTest, ChunksSoonFollowALowGuessASlowdownAndAStall) {
       EXPECT_NEAR(device.steps.at(step), kStreamStepSeconds, 0.05) << step;
     }
   }
-}
-
-TEST(PrefillTest, UnderAutoAChunkGetsTheRowsThatPruningSaves) {
-  const auto chunk_after = [](int tree_rows) {
-    Batcher batcher({.max_model_len = 2048,
-                     .kv_cache_tokens = 4096,
-                     .speculation = {Speculation::Kind::kAuto}},
-                    {.slots = 2,
-                     .tree_budget = 16,
-                     .tree_rows = 34,
-                     .chunk_tokens = 4096,
-                     .pages_per_slot = 64},
-                    {}, /*prices=*/{1e-9, 1e-3, 1e-12, 1e-12});
-    const auto add = [&](int id, int prompt) {
-      batcher.Add(id, Sequence(Plain(prompt, 100, /*seed=*/id),
-                               std::make_shared<Recorder>(), nullptr, {}));
-    };
-    add(1, 1);
-    batcher.Plan();
-    batcher.NoteTreeRows(tree_rows);
-    add(2, 1000);
-    return std::ssize(batcher.Plan().value().chunk_tokens);
-  };
-  EXPECT_EQ(chunk_after(3) - chunk_after(17), 14);
 }
 
 TEST(PrefillTest, APromptThatIsAloneTakesLongerSteps) {
