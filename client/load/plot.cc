@@ -29,9 +29,8 @@ struct Axis {
   double last_pixel;
 };
 
-// At most five steps of 1, 2 or 5 times a power of ten.
+// At most five steps of 1, 2 or 5 times a power of ten. REQUIRES: largest > 0.
 Axis NumberAxis(double largest, double first_pixel, double last_pixel) {
-  if (largest <= 0) largest = 1;
   const double unit = std::pow(10, std::floor(std::log10(largest / 5)));
   const double least = largest / 5 / unit;
   const double step = unit * (least <= 1   ? 1
@@ -103,6 +102,7 @@ std::string Draw(const Plot& plot) {
       largest = {std::max(largest.x, point.x), std::max(largest.y, point.y)};
     }
   }
+  if (largest.y == 0) return "";
   constexpr int kInset = 24;
   const Axis x = plot.categories.empty()
                      ? NumberAxis(largest.x, kLeft, kRight)

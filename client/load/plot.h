@@ -28,7 +28,7 @@ struct Plot {
   std::vector<Series> series;
 };
 
-// A <figure> whose axes start at 0.
+// A <figure> whose axes start at 0, or nothing if there is nothing to show.
 std::string Draw(const Plot& plot);
 
 std::string EscapeHtml(const std::string& text);

@@ -237,8 +237,9 @@ class Reader {
       return ReadShareGpt(turns, options_.turns, conversation);
     }
     if (const Json& prompt = Member(object, "prompt"); prompt.is_string()) {
-      if (prompt == "")
+      if (prompt.get_ref<const std::string&>().empty()) {
         return absl::InvalidArgumentError("the prompt is empty");
+      }
       conversation.add_turns(prompt.get<std::string>());
       return absl::OkStatus();
     }
