@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "base/file.h"
 #include "base/status.h"
 #include "nlohmann/json.hpp"
@@ -18,8 +19,8 @@ using Json = nlohmann::json;
 // checks takes quadratic time on an object with many members.
 class StrictBuilder final : public nlohmann::json_sax<Json> {
  public:
-  StrictBuilder(Json& root, size_t max_values)
-      : max_values_(max_values), slot_(&root) {}
+  StrictBuilder(Json& root, size_t max_values, KeyOrder* order)
+      : max_values_(max_values), order_(order), slot_(&root) {}
 
   const std::string& error() const { return error_; }
 
@@ -41,7 +42,9 @@ class StrictBuilder final : public nlohmann::json_sax<Json> {
     auto& members = open_.back()->get_ref<Json::object_t&>();
     // Keys often come sorted, and then the hint saves the search.
     const size_t before = members.size();
-    slot_ = &members.try_emplace(members.end(), name)->second;
+    const auto member = members.try_emplace(members.end(), name);
+    slot_ = &member->second;
+    if (order_ != nullptr) order_->Add(member->first);
     return members.size() > before ||
            Fail(absl::StrCat("the key ", Excerpt(name), " is repeated"));
   }
@@ -81,6 +84,7 @@ class StrictBuilder final : public nlohmann::json_sax<Json> {
   }
 
   const size_t max_values_;
+  KeyOrder* const order_;  // May be null.
   size_t values_ = 0;
   Json* slot_;               // Where the next value goes.
   std::vector<Json*> open_;  // Unfinished containers, outermost first.
@@ -89,9 +93,32 @@ class StrictBuilder final : public nlohmann::json_sax<Json> {
 
 }  // namespace
 
+std::vector<const std::string*> KeyOrder::Keys(const Json& value) const {
+  std::vector<const std::string*> keys;
+  if (!value.is_object()) return keys;
+  for (const auto& member : value.get_ref<const Json::object_t&>()) {
+    keys.push_back(&member.first);
+  }
+  std::ranges::sort(keys, {}, [this](auto key) { return places_.at(key); });
+  return keys;
+}
+
+std::string KeyOrder::Dump(const Json& value) const {
+  if (!value.is_structured()) return value.dump();
+  std::vector<std::string> parts;
+  if (value.is_array()) {
+    for (const Json& item : value) parts.push_back(Dump(item));
+    return absl::StrCat("[", absl::StrJoin(parts, ","), "]");
+  }
+  for (const std::string* key : Keys(value)) {
+    parts.push_back(absl::StrCat(Json(*key).dump(), ":", Dump(value[*key])));
+  }
+  return absl::StrCat("{", absl::StrJoin(parts, ","), "}");
+}
+
 absl::StatusOr<Json> ParseJsonObject(std::string_view text,
                                      const std::filesystem::path& source,
-                                     size_t max_values) {
+                                     size_t max_values, KeyOrder* order) {
   const auto invalid = [&](const std::string& why) {
     return absl::InvalidArgumentError(absl::StrCat(source.string(), ": ", why));
   };
@@ -99,7 +126,7 @@ absl::StatusOr<Json> ParseJsonObject(std::string_view text,
     return invalid(absl::StrCat("more than ", kMaxJsonBytes, " bytes of JSON"));
   }
   Json root;
-  StrictBuilder builder(root, max_values);
+  StrictBuilder builder(root, max_values, order);
   if (!Json::sax_parse(text, &builder)) return invalid(builder.error());
   if (!root.is_object()) return invalid("not a JSON object");
   return root;

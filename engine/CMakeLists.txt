@@ -1,5 +1,6 @@
 add_subdirectory(checkpoint)
 add_subdirectory(text)
+add_subdirectory(grammar)
 add_subdirectory(model)
 add_subdirectory(step)
 add_subdirectory(schedule)

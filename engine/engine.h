@@ -16,6 +16,7 @@
 
 namespace kdtree {
 
+class GrammarCompiler;
 class Tokenizer;
 
 struct ModelInfo {
@@ -62,8 +63,9 @@ class Engine {
 
   virtual const ModelInfo& info() const = 0;
 
-  // Null with `skip_tokenizer_init`.
+  // Both are null with `skip_tokenizer_init`.
   virtual const Tokenizer* tokenizer() const = 0;
+  virtual GrammarCompiler* grammars() const { return nullptr; }
 
   // REQUIRES: `request` has passed the validator.
   virtual RequestId Submit(Request request,

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,6 +15,8 @@
 namespace kdtree {
 
 using RequestId = uint64_t;
+
+struct Constraint;
 
 // How to read an answer that is an assistant's turn in a chat.
 struct ReplyOptions {
@@ -39,6 +42,9 @@ struct Request {
   std::optional<ReplyOptions> reply;    // Set for a chat. Needs a tokenizer.
   std::map<int32_t, float> logit_bias;  // By token, in the vocabulary.
   int min_tokens = 0;  // No end or stop token is chosen among this many.
+  std::shared_ptr<const Constraint> constraint;  // Null for a free answer.
+  // As `logprobs`, for the prompt. None of it is then taken from the cache.
+  std::optional<int> prompt_logprobs;
 };
 
 // Log-probabilities are the model's own: before any sampling option.
@@ -86,6 +92,9 @@ struct Delta {
   std::vector<ToolCallDelta> tool_calls;  // In a chat; no index comes twice.
   // How many ids each pass gave. Joined deltas hold several passes.
   std::vector<int32_t> pass_tokens;
+  // In the first delta, if requested: for each token of the prompt but its
+  // first.
+  std::vector<TokenLogprobs> prompt_logprobs;
 };
 
 // Receives one request's answer. It ends exactly once: with a delta that has

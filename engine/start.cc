@@ -13,6 +13,7 @@
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/checkpoint/config.h"
 #include "engine/draft_variants.h"
+#include "engine/grammar/compiler.h"
 #include "engine/placement.h"
 #include "engine/schedule/budget.h"
 #include "engine/schedule/pages.h"
@@ -246,6 +247,10 @@ absl::StatusOr<LoadedRank> LoadRank(Backend& backend,
       .cache = {.share_prefixes = options.enable_prefix_caching,
                 .host_pages = plan.host_pages},
       .prices = PrefillCost::Guess(files.target, shard.ranks, on_gpu)};
+  if (files.tokenizer) {
+    config.grammars = std::make_shared<GrammarCompiler>(
+        *files.tokenizer, files.target.vocab_size);
+  }
   return LoadedRank{std::move(rank), std::move(config), spec.draft,
                     std::move(variants)};
 }

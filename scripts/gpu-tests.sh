@@ -96,6 +96,8 @@ run_benchmarks() {
     bench "drafting-$link" --link "$link" drafting
   done
   bench rank-step-tree rank-step --budget 7 --streams 1,8,32
+  local tokenizer=${KDTREE_CONFORMANCE_DATA:-$root/../shared/data}/tokenizer
+  if [[ -d $tokenizer ]]; then bench constrained-kimi constrained --tokenizer "$tokenizer"; fi
   bench prefill-pcie --link pcie prefill --tokens 8192
 }
 

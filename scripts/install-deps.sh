@@ -16,7 +16,7 @@ declare -A packages=(
            libabsl-dev $boost_package libcli11-dev libcurl4-openssl-dev libgmock-dev
            libgrpc++-dev libgtest-dev libpcre2-dev libprotobuf-dev libspdlog-dev libssl-dev
            libsystemd-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
-           protobuf-compiler-grpc"
+           protobuf-compiler-grpc python3-venv"
   [package]="dpkg-dev file"
   [test]="python3 python3-venv systemd"
   [lint]="clang-format clang-tidy"
@@ -105,7 +105,9 @@ for group in "${@:-build}"; do
 done
 
 if ! command -v apt-get >/dev/null; then
-  fail "This script needs apt. Install the equivalents of these, then build with CMake:" "${wanted[*]}"
+  fail "This script needs apt. Install the equivalents of these:" "${wanted[*]}" \
+    "Then run scripts/install-xgrammar.sh, and build with CMake."
 fi
 if $cuda; then install_cuda; fi
 if ((${#wanted[@]} > 0)); then install_packages "${wanted[@]}"; fi
+if [[ " ${*:-build} " == *" build "* ]]; then "$(dirname "$0")/install-xgrammar.sh"; fi

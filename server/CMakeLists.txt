@@ -8,6 +8,7 @@ pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
 # benchmarks can serve an engine of their own.
 add_library(kdtree_serving STATIC
   access.cc
+  constraints.cc
   flags.cc
   grpc_server.cc
   http/browser_guard.cc
@@ -34,8 +35,8 @@ add_library(kdtree_serving STATIC
 target_compile_definitions(kdtree_serving PRIVATE KDTREE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kdtree_serving
   PUBLIC kdtree_base kdtree_proto kdtree_threads
-  PRIVATE kdtree_files kdtree_text kdtree_tls absl::random_random Boost::headers CLI11::CLI11
-    OpenSSL::SSL PkgConfig::PROMETHEUS PkgConfig::SYSTEMD spdlog::spdlog)
+  PRIVATE kdtree_files kdtree_grammar kdtree_text kdtree_tls absl::random_random Boost::headers
+    CLI11::CLI11 OpenSSL::SSL PkgConfig::PROMETHEUS PkgConfig::SYSTEMD spdlog::spdlog)
 # Optimising CLI11 would only slow the build.
 set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)
 

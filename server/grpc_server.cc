@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "kdtree/v1/inference.grpc.pb.h"
+#include "server/constraints.h"
 #include "server/intake.h"
 #include "server/limits.h"
 #include "server/listen.h"
@@ -153,10 +154,21 @@ class Call : public grpc::ServerBidiReactor<Bytes, Bytes> {
   Bytes writing_;
 };
 
-absl::StatusOr<Request> ReadGenerateRequest(const Bytes& bytes,
-                                            const Engine& engine) {
+absl::Status ReadAndStart(const Bytes& bytes, Intake& intake,
+                          const std::shared_ptr<Relay>& relay) {
   ASSIGN_OR_RETURN(auto message, Parse<v1::GenerateRequest>(bytes));
-  return Validate(FromProto(std::move(message)), engine);
+  Engine& engine = intake.engine();
+  ClientRequest asked = FromProto(std::move(message));
+  const bool compiles = NeedsCompiling(asked, asked.prompt, engine);
+  return intake.Compile(compiles, bytes.Length(),
+                        [&engine, relay, asked = std::move(asked)]() mutable {
+                          if (relay->ended()) return;
+                          absl::StatusOr<Request> request =
+                              Validate(std::move(asked), engine);
+                          if (!request.ok())
+                            return relay->Cancel(request.status());
+                          relay->Start(engine, *std::move(request));
+                        });
 }
 
 // Generate and Stream. Only the relay's final Send finishes the call, and all
@@ -182,10 +194,8 @@ class GenerationCall final : public Call {
   std::function<void()> Reader(const Bytes& bytes) override {
     return [&intake = intake(), bytes, relay = relay_] {
       if (relay->ended()) return;
-      absl::StatusOr<Request> request =
-          ReadGenerateRequest(bytes, intake.engine());
-      if (!request.ok()) return relay->Cancel(request.status());
-      relay->Start(intake.engine(), *std::move(request));
+      const absl::Status started = ReadAndStart(bytes, intake, relay);
+      if (!started.ok()) relay->Cancel(started);
     };
   }
 

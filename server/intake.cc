@@ -25,19 +25,38 @@ absl::Status Intake::Admit(size_t request_bytes, std::function<void()> read) {
   RETURN_IF_ERROR(status());
   if (request_bytes <= kMaxSmallRequestBytes) {
     read();
-    return absl::OkStatus();
-  }
-  if (readers_.queued() >= kMaxQueuedLargeRequests ||
-      queued_bytes_ + request_bytes > kMaxQueuedLargeBytes) {
+  } else if (!Queue(readers_, kMaxQueuedLargeRequests, request_bytes,
+                    std::move(read))) {
     return absl::ResourceExhaustedError(
         "too many large requests are waiting to be read; try again later");
   }
-  queued_bytes_ += request_bytes;
-  readers_.Post([this, request_bytes, read = std::move(read)] {
-    queued_bytes_ -= request_bytes;
-    read();
-  });
   return absl::OkStatus();
+}
+
+absl::Status Intake::Compile(bool compiles, size_t request_bytes,
+                             std::function<void()> validate) {
+  if (!compiles) {
+    validate();
+  } else if (!Queue(compilers_, kMaxQueuedCompilations, request_bytes,
+                    std::move(validate))) {
+    return absl::ResourceExhaustedError(
+        "too many schemas are waiting to be compiled; try again later");
+  }
+  return absl::OkStatus();
+}
+
+bool Intake::Queue(WorkerPool& pool, size_t most, size_t request_bytes,
+                   std::function<void()> task) {
+  if (pool.queued() >= most ||
+      queued_bytes_ + request_bytes > kMaxQueuedLargeBytes) {
+    return false;
+  }
+  queued_bytes_ += request_bytes;
+  pool.Post([this, request_bytes, task = std::move(task)] {
+    queued_bytes_ -= request_bytes;
+    task();
+  });
+  return true;
 }
 
 }  // namespace kdtree

@@ -27,6 +27,11 @@ class Intake {
   // is turned away.
   absl::Status Admit(size_t request_bytes, std::function<void()> read);
 
+  // Runs `validate` here, or on a thread of its own if it `compiles` a grammar,
+  // unless it is turned away.
+  absl::Status Compile(bool compiles, size_t request_bytes,
+                       std::function<void()> validate);
+
   // These two require that status() has been OK.
   Engine& engine() const { return *engine_; }
   const std::string& model_name() const { return model_name_; }
@@ -39,15 +44,21 @@ class Intake {
  private:
   enum class Phase { kLoading, kOpen, kClosed };
 
+  // False if `pool` has `most` tasks, or too many bytes are waiting.
+  bool Queue(WorkerPool& pool, size_t most, size_t request_bytes,
+             std::function<void()> task);
+
   static constexpr int kReaderThreads = 4;
+  static constexpr int kCompilerThreads = 4;
   static constexpr int kSenderThreads = 2;
 
   std::atomic<Phase> phase_ = Phase::kLoading;
   std::atomic<Engine*> engine_ = nullptr;  // Publishes the name.
   std::string model_name_;
-  std::atomic<size_t> queued_bytes_ = 0;  // For the readers.
+  std::atomic<size_t> queued_bytes_ = 0;  // For the readers and compilers.
   WorkerPool senders_{kSenderThreads};
-  WorkerPool readers_{kReaderThreads};  // Joined first: they post to senders.
+  WorkerPool compilers_{kCompilerThreads};
+  WorkerPool readers_{kReaderThreads};  // Joined first: they post to the rest.
 };
 
 }  // namespace kdtree

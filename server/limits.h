@@ -25,9 +25,16 @@ inline constexpr size_t kMaxLogitBiases = 1024;
 inline constexpr size_t kMaxDetokenizeIds = size_t{1} << 20;
 
 inline constexpr size_t kMaxMessages = size_t{1} << 16;
+inline constexpr size_t kMaxTools = 1024;
 inline constexpr size_t kMaxToolNameBytes = 256;
 // The names, descriptions and schemas of a chat's tools, together.
 inline constexpr size_t kMaxToolBytes = size_t{4} << 20;
+
+// Prompt tokens times one more than the alternatives, over all choices.
+inline constexpr size_t kMaxPromptLogprobs = size_t{1} << 20;
+
+// Requests that wait for a worker to compile their new schemas.
+inline constexpr size_t kMaxQueuedCompilations = 1024;
 
 // Requests that the engine holds but has not yet found room to run.
 inline constexpr int kMaxWaitingRequests = 1024;

@@ -24,6 +24,16 @@ void SetScore(const ScoredToken& scored, Message& message) {
   message.set_logprob(scored.logprob);
 }
 
+void SetLogprobs(const TokenLogprobs& place, v1::TokenLogprobs& message) {
+  SetScore(place.chosen, message);
+  for (const ScoredToken& top : place.top) SetScore(top, *message.add_top());
+}
+
+std::optional<std::string> SchemaOf(const v1::ResponseFormat& format) {
+  if (format.json_object()) return kAnyJsonObject;
+  return IfSet(format.has_json_schema(), format.json_schema());
+}
+
 v1::FinishReason ToProto(FinishReason reason) {
   switch (reason) {
     case FinishReason::kStop:
@@ -92,7 +102,14 @@ Chat FromProto(const v1::Chat& message) {
     chat.tools.push_back(
         {.name = tool.name(),
          .description = IfSet(tool.has_description(), tool.description()),
-         .parameters = tool.parameters()});
+         .parameters = tool.parameters(),
+         .strict = IfSet(tool.has_strict(), tool.strict())});
+  }
+  chat.named_tool = IfSet(message.has_call_tool(), message.call_tool());
+  if (message.call_tools() || chat.named_tool) {
+    chat.tool_choice = ToolChoice::kRequired;
+  } else if (message.has_call_tools()) {
+    chat.tool_choice = ToolChoice::kNone;
   }
   return chat;
 }
@@ -121,7 +138,10 @@ ClientRequest FromProto(v1::GenerateRequest message) {
       .ignore_eos = message.ignore_eos(),
       .logprobs = IfSet(message.has_logprobs(), message.logprobs()),
       .disable_speculation = message.disable_speculation(),
-      .cache_salt = message.cache_salt()};
+      .cache_salt = message.cache_salt(),
+      .json_schema = SchemaOf(message.response_format()),
+      .prompt_logprobs =
+          IfSet(message.has_prompt_logprobs(), message.prompt_logprobs())};
   if (message.has_prompt()) {
     asked.prompt = std::move(*message.mutable_prompt());
   } else if (message.has_prompt_ids()) {
@@ -139,9 +159,10 @@ v1::GenerateResponse ToProto(const Delta& delta) {
   message.mutable_token_ids()->Add(delta.token_ids.begin(),
                                    delta.token_ids.end());
   for (const TokenLogprobs& place : delta.logprobs) {
-    v1::TokenLogprobs& entry = *message.add_logprobs();
-    SetScore(place.chosen, entry);
-    for (const ScoredToken& top : place.top) SetScore(top, *entry.add_top());
+    SetLogprobs(place, *message.add_logprobs());
+  }
+  for (const TokenLogprobs& place : delta.prompt_logprobs) {
+    SetLogprobs(place, *message.add_prompt_logprobs());
   }
   message.set_reasoning(delta.reasoning);
   for (const ToolCallDelta& piece : delta.tool_calls) {

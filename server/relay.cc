@@ -21,6 +21,7 @@ void Append(Delta next, Delta& joined) {
   MoveToEnd(next.token_ids, joined.token_ids);
   MoveToEnd(next.logprobs, joined.logprobs);
   MoveToEnd(next.pass_tokens, joined.pass_tokens);
+  MoveToEnd(next.prompt_logprobs, joined.prompt_logprobs);
   joined.finish = next.finish;
   joined.reasoning += next.reasoning;
   for (ToolCallDelta& call : next.tool_calls) {

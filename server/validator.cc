@@ -9,6 +9,7 @@
 #include "engine/text/chat_markers.h"
 #include "engine/text/chat_template.h"
 #include "engine/text/tokenizer.h"
+#include "server/constraints.h"
 #include "server/limits.h"
 
 namespace kdtree {
@@ -128,11 +129,12 @@ absl::Status CheckStops(const ClientRequest& asked, const Engine& engine) {
   return TokenizerFor("stop", engine).status();
 }
 
-absl::Status CheckLogprobs(std::optional<int> logprobs) {
+absl::Status CheckLogprobs(std::string_view field,
+                           std::optional<int> logprobs) {
   if (!logprobs || (*logprobs >= 0 && *logprobs <= kMaxTopTokens)) {
     return absl::OkStatus();
   }
-  return Refuse("logprobs", "must be from 0 to ", kMaxTopTokens, ", not ",
+  return Refuse(field, "must be from 0 to ", kMaxTopTokens, ", not ",
                 *logprobs);
 }
 
@@ -174,10 +176,6 @@ absl::Status CheckTools(std::span<const Tool> tools) {
     if (tool.name.empty() || tool.name.size() > kMaxToolNameBytes) {
       return Refuse(absl::StrCat("tools[", i, "].name"), "must have 1 to ",
                     kMaxToolNameBytes, " bytes");
-    }
-    if (tool.strict.value_or(false)) {
-      return Refuse(absl::StrCat("tools[", i, "].strict"),
-                    "is not supported: the server cannot enforce a schema");
     }
     bytes += tool.name.size() + tool.parameters.size() +
              (tool.description ? tool.description->size() : 0);
@@ -271,8 +269,11 @@ absl::StatusOr<Request> Validate(ClientRequest asked, const Engine& engine) {
                    ResolveSampling(asked, engine.info()));
   RETURN_IF_ERROR(CheckLogitBias(asked.logit_bias, engine.info()));
   RETURN_IF_ERROR(CheckStops(asked, engine));
-  RETURN_IF_ERROR(CheckLogprobs(asked.logprobs));
+  RETURN_IF_ERROR(CheckLogprobs("logprobs", asked.logprobs));
+  RETURN_IF_ERROR(CheckLogprobs("prompt_logprobs", asked.prompt_logprobs));
   RETURN_IF_ERROR(CheckCacheSalt(asked.cache_salt));
+  ASSIGN_OR_RETURN(const ConstraintSources sources,
+                   ConstraintSources::Of(asked, asked.prompt, engine));
   std::optional<ReplyOptions> reply;
   ASSIGN_OR_RETURN(std::vector<int32_t> prompt,
                    ResolvePrompt(asked, engine, reply));
@@ -289,18 +290,34 @@ absl::StatusOr<Request> Validate(ClientRequest asked, const Engine& engine) {
     return absl::ResourceExhaustedError(absl::StrCat(
         kMaxWaitingRequests, " requests are waiting already; try again later"));
   }
-  return Request{.prompt = std::move(prompt),
-                 .sampling = sampling,
-                 .max_tokens = max_tokens,
-                 .stop = std::move(asked.stop),
-                 .stop_token_ids = std::move(asked.stop_token_ids),
-                 .ignore_eos = asked.ignore_eos,
-                 .logprobs = asked.logprobs,
-                 .disable_speculation = asked.disable_speculation,
-                 .cache_salt = std::move(asked.cache_salt),
-                 .reply = reply,
-                 .logit_bias = std::move(asked.logit_bias),
-                 .min_tokens = asked.min_tokens};
+  Request request = {.prompt = std::move(prompt),
+                     .sampling = sampling,
+                     .max_tokens = max_tokens,
+                     .stop = std::move(asked.stop),
+                     .stop_token_ids = std::move(asked.stop_token_ids),
+                     .ignore_eos = asked.ignore_eos,
+                     .logprobs = asked.logprobs,
+                     .disable_speculation = asked.disable_speculation,
+                     .cache_salt = std::move(asked.cache_salt),
+                     .reply = reply,
+                     .logit_bias = std::move(asked.logit_bias),
+                     .min_tokens = asked.min_tokens,
+                     .prompt_logprobs = asked.prompt_logprobs};
+  RETURN_IF_ERROR(CheckPromptLogprobs({&request, 1}));
+  ASSIGN_OR_RETURN(request.constraint, sources.Compile(reply, engine));
+  return request;
+}
+
+absl::Status CheckPromptLogprobs(std::span<const Request> requests) {
+  size_t count = 0;
+  for (const Request& request : requests) {
+    if (!request.prompt_logprobs) continue;
+    count += request.prompt.size() * (1 + *request.prompt_logprobs);
+  }
+  if (count <= kMaxPromptLogprobs) return absl::OkStatus();
+  return Refuse("prompt_logprobs", "asks for ", count,
+                " log-probabilities of prompt tokens, and the limit is ",
+                kMaxPromptLogprobs);
 }
 
 absl::StatusOr<std::vector<int32_t>> TokenizePrompt(std::string_view prompt,

@@ -45,11 +45,19 @@ struct ClientRequest {
   std::optional<int> logprobs;
   bool disable_speculation = false;
   std::string cache_salt;
+  std::optional<std::string> json_schema;  // That the answer's text must fit.
+  std::optional<int> prompt_logprobs;
 };
+
+// The schema that is meant by "json_object".
+inline constexpr char kAnyJsonObject[] = R"({"type": "object"})";
 
 // Checks `asked`, tokenises its prompt and fills its gaps. A sound request gets
 // ResourceExhausted if too many are waiting already.
 absl::StatusOr<Request> Validate(ClientRequest asked, const Engine& engine);
+
+// For the requests whose answers go out together, if there are several.
+absl::Status CheckPromptLogprobs(std::span<const Request> requests);
 
 absl::StatusOr<std::vector<int32_t>> TokenizePrompt(std::string_view prompt,
                                                     const Engine& engine);

@@ -77,11 +77,16 @@ std::optional<StepPlan> Batcher::Plan() {
   return std::exchange(plan_, {});
 }
 
-void Batcher::Commit(const StepResult& result, double seconds) {
+void Batcher::Commit(const StepResult& result, double seconds,
+                     std::span<const Choice> scores) {
   const Step& step = steps_.front();
   CHECK(result.size() == step.streams.size());
   if (step.work) cost_.Observe(*step.work, seconds);
   for (const auto& [running, end] : step.prompts) Advance(*running, end);
+  for (const auto& [running, chunk] : step.scored) {
+    running->sequence.NoteScores(chunk.position, scores.first(chunk.tokens));
+    scores = scores.subspan(chunk.tokens);
+  }
   for (size_t i = 0; i < result.size(); ++i) {
     Running& running = *step.streams[i];
     running.sequence.Commit(result[i]);
@@ -94,6 +99,14 @@ void Batcher::Commit(const StepResult& result, double seconds) {
   for (auto next = running_.begin(); next != running_.end();) {
     RetireIfDone(next++);
   }
+}
+
+std::vector<Guide*> Batcher::Guides() const {
+  std::vector<Guide*> guides;
+  for (Running* running : steps_.front().streams) {
+    guides.push_back(running->sequence.guide());
+  }
+  return guides;
 }
 
 EngineLoad Batcher::load() const {
@@ -196,7 +209,9 @@ void Batcher::PlanPrompts(std::span<Running* const> prompts) {
     running.decoding = true;
     AddStream(running, Stream{}, /*depth=*/0);
   }
-  if (!plan_.chunks.empty() && plan_.restores.empty()) step_.work = work;
+  if (!plan_.chunks.empty() && plan_.restores.empty() && plan_.scored.empty()) {
+    step_.work = work;
+  }
 }
 
 Work Batcher::StreamWork() const {
@@ -214,6 +229,14 @@ void Batcher::AddChunk(Running& running, int tokens) {
   plan_.chunks.push_back({.slot = running.lease.slot(),
                           .position = running.prefilled,
                           .tokens = tokens});
+  if (const std::optional<int> top = running.sequence.scoring()) {
+    std::vector<int32_t>& next = plan_.scored_tokens;
+    plan_.scored.push_back({.chunk = plan_.chunks.back(),
+                            .first = static_cast<int>(next.size()),
+                            .top_logprobs = *top});
+    next.insert(next.end(), first + 1, first + 1 + tokens);
+    step_.scored.emplace_back(&running, plan_.chunks.back());
+  }
   plan_.chunk_tokens.insert(plan_.chunk_tokens.end(), first, first + tokens);
   running.prefilled += tokens;
   step_.prompts.emplace_back(&running, running.prefilled);
@@ -227,6 +250,7 @@ void Batcher::AddStream(Running& running, Stream stream, int depth) {
   stream.sampling = request.sampling;
   stream.adjusted = running.sequence.adjusted();
   stream.min_length = running.sequence.min_length();
+  plan_.masked |= running.sequence.guide() != nullptr;
   plan_.streams.push_back(stream);
   step_.streams.push_back(&running);
   running.most_emitted = depth + 1;
@@ -276,7 +300,7 @@ void Batcher::AdmitWaiting() {
 // Whether an older request is about to compute much of this one's prompt: at
 // least half of what is left of its own. Waiting for that costs little.
 bool Batcher::ShouldFollow(RequestId id, const Sequence& sequence) const {
-  if (!cache_.shares_prefixes()) return false;
+  if (!cache_.shares_prefixes() || sequence.scoring()) return false;
   return std::any_of(
       running_.begin(), running_.lower_bound(id), [&](const auto& entry) {
         const Sequence& leader = entry.second.sequence;
@@ -309,6 +333,8 @@ int Batcher::Room(RequestId before) const {
 }
 
 KvCache::Hit Batcher::Find(const Sequence& sequence) const {
+  // A page holds KV, but not the logits that came with it.
+  if (sequence.scoring()) return {.demand = PagesFor(Length(sequence))};
   return cache_.Find(PrefixOf(sequence, Length(sequence)));
 }
 

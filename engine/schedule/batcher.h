@@ -49,7 +49,11 @@ class Batcher {
   std::optional<StepPlan> Plan();
 
   // Takes the result of the oldest uncommitted step, and the time that it took.
-  void Commit(const StepResult& result, double seconds);
+  void Commit(const StepResult& result, double seconds,
+              std::span<const Choice> scores = {});
+
+  // For each stream of that step, its guide or null.
+  std::vector<Guide*> Guides() const;
 
   int uncommitted_steps() const { return static_cast<int>(steps_.size()); }
   bool idle() const { return running_.empty() && waiting_.empty(); }
@@ -71,8 +75,9 @@ class Batcher {
 
   // What is left to do when a step has run.
   struct Step {
-    std::vector<Running*> streams;                  // As in its plan.
-    std::vector<std::pair<Running*, int>> prompts;  // With how far each gets.
+    std::vector<Running*> streams;                   // As in its plan.
+    std::vector<std::pair<Running*, int>> prompts;   // With how far each gets.
+    std::vector<std::pair<Running*, Chunk>> scored;  // As in its plan.
     std::optional<Work> work;  // If it has chunks, and restores nothing.
     std::vector<int32_t> spare_pages;  // That it is the last to use.
   };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "engine/schedule/tree_masks.h"
 #include "kernels/ops.h"
 
 namespace kdtree {
@@ -105,11 +106,20 @@ absl::Status Scheduler::Serve() {
       ASSIGN_OR_RETURN(const StepResult result, runner_->Collect());
       speculator_.Observe(result, runner_->drafts(), runner_->step_seconds());
       Report(result);
-      batcher_.Commit(result, runner_->step_seconds());
+      batcher_.Commit(result, runner_->step_seconds(), runner_->scores());
     }
     if (deferred) runner_->Launch(*plan);
+    if (plan && plan->masked) RETURN_IF_ERROR(Constrain());
     RETURN_IF_ERROR(open);
   }
+}
+
+// The step before has been committed, so each guide stands at its tree's root.
+absl::Status Scheduler::Constrain() {
+  ASSIGN_OR_RETURN(const std::span<const Tree> trees, runner_->AwaitTrees());
+  runner_->Constrain(
+      MaskTrees(batcher_.Guides(), trees, config_.info.vocab_size));
+  return absl::OkStatus();
 }
 
 // Sleeps while there is nothing to do. Fails once the engine is shutting down.

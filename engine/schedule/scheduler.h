@@ -33,6 +33,7 @@ class Scheduler final : public Engine {
     CacheOptions cache;
     PrefillCost::Prices prices = {};  // A first guess.
     SpeculationSetup speculation;
+    std::shared_ptr<GrammarCompiler> grammars;
   };
 
   Scheduler(Config config, std::unique_ptr<StepRunner> runner);
@@ -40,6 +41,7 @@ class Scheduler final : public Engine {
 
   const ModelInfo& info() const override { return config_.info; }
   const Tokenizer* tokenizer() const override;
+  GrammarCompiler* grammars() const override { return config_.grammars.get(); }
   RequestId Submit(Request request,
                    std::shared_ptr<Listener> listener) override;
   void Cancel(RequestId id, absl::Status why) override;
@@ -52,6 +54,7 @@ class Scheduler final : public Engine {
   absl::Status Serve();
   absl::Status Receive();
   void Report(const StepResult& result);
+  absl::Status Constrain();
   void Close(const absl::Status& why);
   void TakeArrivalsLocked();
 

@@ -4,6 +4,14 @@
 #include <utility>
 
 namespace kdtree {
+namespace {
+
+TokenLogprobs LogprobsOf(const Choice& choice, int alternatives) {
+  return {.chosen = choice.chosen,
+          .top = {choice.top, choice.top + alternatives}};
+}
+
+}  // namespace
 
 Sequence::Sequence(Request request, std::shared_ptr<Listener> listener,
                    const Tokenizer* tokenizer,
@@ -21,6 +29,7 @@ Sequence::Sequence(Request request, std::shared_ptr<Listener> listener,
   if (tokenizer != nullptr) {
     parser_.emplace(*tokenizer, std::move(request_.stop), request_.reply);
   }
+  if (request_.constraint) guide_.emplace(request_.constraint);
 }
 
 bool Sequence::adjusted() const {
@@ -44,12 +53,24 @@ Sequence::States Sequence::TokenStates() const {
   return states;
 }
 
+void Sequence::NoteScores(int position, std::span<const Choice> scores) {
+  prompt_logprobs_.resize(position);
+  for (const Choice& score : scores) {
+    prompt_logprobs_.push_back(LogprobsOf(score, *request_.prompt_logprobs));
+  }
+}
+
 void Sequence::Commit(std::span<const Choice> run) {
   if (ended()) return;
   ++usage_.target_forwards;
-  Delta delta = {.pass_tokens = {0}};
+  Delta delta = {.pass_tokens = {0},
+                 .prompt_logprobs = std::exchange(prompt_logprobs_, {})};
   delta.token_ids.reserve(run.size());
   for (const Choice& choice : run) {
+    if (guide_ && !guide_->Push(choice.chosen.token)) {
+      return End(absl::InvalidArgumentError(
+          "the answer cannot be continued so that it fits its schema"));
+    }
     if (const std::optional<FinishReason> reason = Append(choice, delta)) {
       if (parser_) parser_->Flush(delta);
       delta.finish = Finish{.reason = *reason, .usage = usage_};
@@ -72,9 +93,7 @@ std::optional<FinishReason> Sequence::Append(const Choice& choice,
   delta.token_ids.push_back(token);
   ++delta.pass_tokens.back();
   if (request_.logprobs) {
-    delta.logprobs.push_back(
-        {.chosen = choice.chosen,
-         .top = {choice.top, choice.top + *request_.logprobs}});
+    delta.logprobs.push_back(LogprobsOf(choice, *request_.logprobs));
   }
 
   if (std::ranges::binary_search(stop_tokens_, token) ||

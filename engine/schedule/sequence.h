@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "engine/grammar/guide.h"
 #include "engine/request.h"
 #include "engine/text/reply_parser.h"
 #include "kernels/batch.h"
@@ -43,6 +44,19 @@ class Sequence {
   using States = std::unordered_map<int32_t, TokenState>;
   States TokenStates() const;
 
+  // Null if the answer is free, or has ended.
+  Guide* guide() { return guide_ && !ended() ? &*guide_ : nullptr; }
+
+  // If its prompt is yet to be scored, with how many alternatives.
+  std::optional<int> scoring() const {
+    return usage_.target_forwards == 0 ? request_.prompt_logprobs
+                                       : std::nullopt;
+  }
+
+  // Takes the scores of the prompt's rows from `position` on. After a
+  // preemption they start again from 0.
+  void NoteScores(int position, std::span<const Choice> scores);
+
   bool ended() const { return listener_ == nullptr; }
 
   // Says, at each admission, how many tokens the cache had. Usage reports the
@@ -69,6 +83,8 @@ class Sequence {
   std::vector<int32_t> tokens_;
   std::vector<int32_t> stop_tokens_;  // Sorted.
   std::optional<ReplyParser> parser_;
+  std::optional<Guide> guide_;
+  std::vector<TokenLogprobs> prompt_logprobs_;  // Until the first delta.
   Usage usage_;
   bool admitted_ = false;
 };

@@ -12,8 +12,9 @@
 namespace kdtree {
 namespace {
 
-// Any other command is a plan to launch.
+// Any other command is the masks that a step awaits, or else a plan to launch.
 constexpr std::string_view kCollect = "collect";
+constexpr std::string_view kAwaitTrees = "trees";
 
 // When a rank dies, the devices of the others fail too. They wait this long for
 // the news, so that the error names the cause rather than its echo.
@@ -24,9 +25,28 @@ constexpr std::chrono::seconds kEchoPatience{1};
 template <typename Plan>
 auto Members(Plan& plan) {
   auto& [grants, resets, streams, chunks, chunk_tokens, notes, saves, restores,
-         variant, pruning, padding] = plan;
+         variant, pruning, padding, scored, scored_tokens, masked] = plan;
   return std::tie(grants, resets, streams, chunks, chunk_tokens, notes, saves,
-                  restores, variant, pruning, padding);
+                  restores, variant, pruning, padding, scored, scored_tokens,
+                  masked);
+}
+
+std::string EncodeMasks(const StepMasks& masks) {
+  ByteWriter writer;
+  writer.Write(masks.words);
+  writer.Write(masks.bits);
+  writer.Write(masks.by_row);
+  return writer.Finish();
+}
+
+absl::StatusOr<StepMasks> DecodeMasks(std::string_view bytes) {
+  StepMasks masks;
+  ByteReader reader(bytes);
+  reader.Read(masks.words);
+  reader.Read(masks.bits);
+  reader.Read(masks.by_row);
+  RETURN_IF_ERROR(reader.Finish());
+  return masks;
 }
 
 std::string StepChecksum(const Rank& rank, const StepResult& result) {
@@ -54,7 +74,19 @@ absl::Status CheckAgreement(const Peers::Parts& checksums) {
 
 absl::Status Obey(Rank& rank, Peers& peers,
                   const std::function<void(const StepResult&)>& observe) {
-  ASSIGN_OR_RETURN(const std::string command, peers.ReceiveCommand());
+  const absl::StatusOr<std::string> received = peers.ReceiveCommand();
+  RETURN_IF_ERROR(received.status());
+  const std::string& command = *received;
+  if (command == kAwaitTrees) {
+    RETURN_IF_ERROR(rank.AwaitTrees().status());
+    peers.SendToLeader(Topic::kReport);
+    return absl::OkStatus();
+  }
+  if (command != kCollect && rank.awaits_masks()) {
+    ASSIGN_OR_RETURN(const StepMasks masks, DecodeMasks(command));
+    rank.Constrain(masks);
+    return absl::OkStatus();
+  }
   if (command != kCollect) {
     ASSIGN_OR_RETURN(const StepPlan plan, DecodePlan(command));
     rank.Launch(plan);
@@ -110,6 +142,21 @@ RankGroup::~RankGroup() { peers_->End(absl::CancelledError()).IgnoreError(); }
 
 void RankGroup::Launch(const StepPlan& plan) {
   peers_->SendCommand(EncodePlan(plan));
+}
+
+absl::StatusOr<std::span<const Tree>> RankGroup::AwaitTrees() {
+  peers_->SendCommand(std::string(kAwaitTrees));
+  RETURN_IF_ERROR(peers_->ReceiveFromAll(Topic::kReport, step_limit_).status());
+  return rank_->trees();
+}
+
+// Each rank gets only its slice of the vocabulary.
+void RankGroup::Constrain(const StepMasks& masks) {
+  const int tokens = rank_->state().token_states.tokens;
+  for (int to = peers_->ranks() - 1; to >= 0; --to) {
+    peers_->SendCommand(
+        to, EncodeMasks(masks.Slice(WordRange::Covering(to * tokens, tokens))));
+  }
 }
 
 absl::StatusOr<StepResult> RankGroup::Collect() {

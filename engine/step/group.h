@@ -39,6 +39,9 @@ class RankGroup final : public StepRunner {
 
   void Launch(const StepPlan& plan) override;
   absl::StatusOr<StepResult> Collect() override;
+  absl::StatusOr<std::span<const Tree>> AwaitTrees() override;
+  void Constrain(const StepMasks& masks) override;
+  std::span<const Choice> scores() const override { return rank_->scores(); }
   double step_seconds() const override { return rank_->step_seconds(); }
   std::span<const DraftRecord> drafts() const override {
     return rank_->drafts();

@@ -129,6 +129,10 @@ Workspace TakeWorkspace(Arena& arena, size_t real_size, const RankSpec& spec,
           .choices = arena.Take<Choice>(spec.limits.tree_rows),
           .result = arena.Take<std::byte>(PackedResult::MaxBytes(slots)),
           .activations = TakeActivations(arena, real_size, spec, layout),
+          .masks = arena.Take<uint32_t>(int64_t{spec.limits.tree_rows} *
+                                        layout.mask_words.count),
+          .scored_rows = arena.Take<Row>(spec.limits.tree_rows),
+          .scored_stream = arena.Take<Stream>(1),
           .bytes = arena.used() - start};
 }
 
@@ -163,6 +167,8 @@ Layout Layout::At(std::byte* memory, const Backend& backend,
                                    spec.shard, dflash);
   }
   layout.op_limits = FindOpLimits(spec, layout);
+  layout.mask_words = WordRange::Covering(layout.kimi.vocabulary.first_token,
+                                          layout.op_limits.vocabulary);
   layout.state = TakeState(arena, backend.real_size(), spec, layout, pages);
   layout.workspace = TakeWorkspace(arena, backend.real_size(), spec, layout);
   if (spec.draft) {

@@ -35,6 +35,9 @@ struct Workspace {
   Choice* choices = nullptr;         // By tree row.
   std::byte* result = nullptr;       // A PackedResult.
   Activations activations;
+  uint32_t* masks = nullptr;   // [tree rows, Layout::mask_words].
+  Row* scored_rows = nullptr;  // As many as tree rows. See ScorePrompts.
+  Stream* scored_stream = nullptr;
   size_t bytes = 0;  // Of all the above, which start at `rows`.
 };
 
@@ -54,6 +57,7 @@ struct Layout {
   Manifest dflash_manifest;
   std::vector<Tap> taps;  // By layer of Kimi; none without a drafter.
   OpLimits op_limits;
+  WordRange mask_words;  // For this rank's slice of the vocabulary.
   RequestState state;
   Workspace workspace;
   size_t bytes = 0;

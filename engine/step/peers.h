@@ -11,6 +11,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -53,6 +54,9 @@ class Peers final : public Rendezvous {
 
   // For the leader alone.
   void SendCommand(const std::string& body);
+  void SendCommand(int to, std::string body) {
+    Send(to, {Topic::kCommand, std::move(body)});
+  }
   absl::StatusOr<Parts> ReceiveFromAll(Topic topic, Limit limit);
 
   // Collective: the leader combines all parts, and every rank gets the outcome.

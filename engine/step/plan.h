@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "engine/step/masks.h"
 #include "kernels/batch.h"
 
 namespace kdtree {
@@ -31,6 +32,13 @@ struct PageMove {
   int32_t host_page = 0;
 };
 
+// A chunk whose rows each score the token that follows.
+struct ScoredChunk {
+  Chunk chunk;
+  int32_t first = 0;  // Of those tokens, in the plan's scored_tokens.
+  int32_t top_logprobs = 0;
+};
+
 // A plan names slots, not lengths: those live on the device, so it can be made
 // before the previous step's result is known.
 //
@@ -52,6 +60,10 @@ struct StepPlan {
   DraftVariant variant;
   Pruning pruning;
   int32_t padding = 0;  // Tree rows that pruning leaves empty, to time them.
+  std::vector<ScoredChunk> scored;
+  std::vector<int32_t> scored_tokens;
+  // The step stops before it chooses tokens, until Constrain.
+  bool masked = false;
 
   int64_t Budgets() const {
     int64_t sum = 0;
@@ -84,6 +96,15 @@ class StepRunner {
   // Launch. After an error no step can run.
   virtual absl::StatusOr<StepResult> Collect() = 0;
 
+  // These two finish a masked step, in this order, before the next Launch. The
+  // step before may be collected first. The device verifies the trees while the
+  // host works out their masks. There is a tree for each stream, or none if the
+  // step does not draft.
+  virtual absl::StatusOr<std::span<const Tree>> AwaitTrees() {
+    return std::span<const Tree>();
+  }
+  virtual void Constrain(const StepMasks& /*masks*/) {}
+
   // A failure that needs no step to show. Any thread may ask.
   virtual absl::Status health() const { return absl::OkStatus(); }
 
@@ -93,6 +114,9 @@ class StepRunner {
   // What each stream of that step drafted; empty if none had a budget. Valid as
   // long as its result.
   virtual std::span<const DraftRecord> drafts() const = 0;
+
+  // Likewise, the rows of its scored chunks, end to end.
+  virtual std::span<const Choice> scores() const { return {}; }
 };
 
 }  // namespace kdtree

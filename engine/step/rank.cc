@@ -12,6 +12,7 @@
 #include "engine/model/loader.h"
 #include "engine/model/skipped.h"
 #include "engine/step/halves.h"
+#include "engine/step/prompt_scores.h"
 #include "engine/step/wire.h"
 #include "spdlog/spdlog.h"
 
@@ -109,7 +110,16 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Load(Backend& backend,
     ASSIGN_OR_RETURN(flight.routes, backend.AllocatePinned(
                                         sizeof(Route) * spec.limits.tree_rows *
                                         spec.target.num_experts_per_tok));
+    ASSIGN_OR_RETURN(
+        flight.masks,
+        backend.AllocatePinned(sizeof(uint32_t) * spec.limits.tree_rows *
+                               rank->layout_.mask_words.count));
+    ASSIGN_OR_RETURN(
+        flight.scores,
+        backend.AllocatePinned(sizeof(Choice) * spec.limits.chunk_tokens));
   }
+  ASSIGN_OR_RETURN(rank->pinned_trees_,
+                   backend.AllocatePinned(sizeof(Tree) * spec.limits.slots));
   RETURN_IF_ERROR(rank->LoadModels(source));
   // A collective waits for seconds, and loads may end minutes apart.
   RETURN_IF_ERROR(barrier ? barrier() : backend.AwaitPeers());
@@ -166,7 +176,9 @@ absl::Status Rank::WarmUp() {
   Upload({}, flights_[0]);
   if (backend_.has_graphs()) stages_.Rehearse();
   if (spec_.draft) stages_.Draft(1);
-  stages_.Verify(1, /*drafted=*/spec_.draft.has_value());
+  const bool drafted = spec_.draft.has_value();
+  stages_.Verify(1, drafted);
+  stages_.Choose(stages_.BatchOf(1, drafted), drafted);
   RETURN_IF_ERROR(backend_.Finish());
 
   const auto draft = [this](int streams) { stages_.Draft(streams); };
@@ -194,6 +206,17 @@ void Rank::Upload(const StepPlan& plan, Flight& flight) {
   const PackedPlan packed = PackedPlan::At(flight.plan.get(), plan);
   packed.Write(plan);
   backend_.Copy(layout_.workspace.plan, flight.plan.get(), packed.bytes);
+}
+
+// The graph that verifies them builds them again, which takes microseconds and
+// spares a second set of graphs.
+void Rank::DownloadTrees(int streams) {
+  stages_.BuildTrees(stages_.StreamsUpTo(streams), /*drafted=*/true);
+  trees_ =
+      std::span(reinterpret_cast<const Tree*>(pinned_trees_.get()), streams);
+  backend_.Copy(pinned_trees_.get(), layout_.workspace.trees,
+                trees_.size_bytes());
+  trees_copied_ = backend_.PlaceMark();
 }
 
 void Rank::DownloadRoutes(int tree_rows, Flight& flight) {
@@ -228,7 +251,7 @@ void Rank::UploadNotes(std::span<const TokenNote> notes) {
 }
 
 void Rank::Launch(const StepPlan& plan) {
-  CHECK(launched_ - collected_ < kStepsInFlight);
+  CHECK(launched_ - collected_ < kStepsInFlight && !awaits_masks_);
   const int tree_rows = CheckPlan(plan, spec_.limits);
   if (plan.chunks.empty()) return Enqueue(plan, /*leading_chunks=*/0);
   StepPlan arranged = plan;
@@ -260,31 +283,61 @@ void Rank::Enqueue(const StepPlan& plan, int leading_chunks) {
                    .candidates = layout_.workspace.candidates});
     }
   }
+  trees_ = {};
+  if (plan.masked && drafted) DownloadTrees(streams);
+  flight.score_count = static_cast<int>(plan.scored_tokens.size());
   if (!plan.chunks.empty()) {
-    stages_.Verify(tree_rows, drafted, plan, leading_chunks);
+    stages_.Verify(tree_rows, drafted, plan, leading_chunks, [&] {
+      ScorePrompts(backend_, layout_, tree_rows, plan,
+                   reinterpret_cast<Choice*>(flight.scores.get()));
+    });
   } else if (streams > 0) {
     tree_rows = (drafted ? verify_graphs_ : plain_graphs_).Replay(tree_rows);
   }
   flight.capacity = stages_.StreamsUpTo(tree_rows).capacity;
   flight.drafted = drafted;
-  if (streams > 0) {
+  flight.streams = streams;
+  flight.batch = stages_.BatchOf(tree_rows, drafted, plan);
+  awaits_masks_ = plan.masked;
+  if (!awaits_masks_) Finish(flight, {});
+}
+
+absl::StatusOr<std::span<const Tree>> Rank::AwaitTrees() {
+  if (!trees_.empty()) RETURN_IF_ERROR(backend_.Wait(trees_copied_));
+  return trees_;
+}
+
+void Rank::Constrain(const StepMasks& masks) {
+  CHECK(std::exchange(awaits_masks_, false));
+  Flight& flight = flights_[(launched_ - 1) % kStepsInFlight];
+  CHECK(std::ssize(masks.by_row) <= flight.batch.tree_rows);
+  auto* pinned = reinterpret_cast<uint32_t*>(flight.masks.get());
+  backend_.Copy(layout_.workspace.masks, pinned,
+                masks.Spread(layout_.mask_words, pinned));
+  Finish(flight, layout_.mask_words.At(layout_.workspace.masks));
+}
+
+void Rank::Finish(Flight& flight, TokenMasks masks) {
+  if (flight.streams > 0) {
+    stages_.Choose(flight.batch, flight.drafted, masks);
     backend_.Copy(flight.result.get(), layout_.workspace.result,
                   PackedResult::At(flight.result.get(), flight.capacity)
-                      .UsedBytes(streams, drafted));
+                      .UsedBytes(flight.streams, flight.drafted));
   }
-  DownloadRoutes(tree_rows, flight);
-  flight.streams = streams;
+  DownloadRoutes(flight.batch.tree_rows, flight);
   flight.done = backend_.PlaceMark();
 }
 
 absl::StatusOr<StepResult> Rank::Collect() {
-  CHECK(collected_ < launched_);
+  CHECK(collected_ + (awaits_masks_ ? 1 : 0) < launched_);
   const Flight& flight = flights_[collected_++ % kStepsInFlight];
   RETURN_IF_ERROR(backend_.Wait(flight.done));
   step_seconds_ = backend_.Seconds(flight.started, flight.done);
   const PackedResult packed =
       PackedResult::At(flight.result.get(), flight.capacity);
   drafts_ = std::span(packed.drafts, flight.drafted ? flight.streams : 0);
+  scores_ = std::span(reinterpret_cast<const Choice*>(flight.scores.get()),
+                      flight.score_count);
   StepResult result(flight.streams);
   for (int i = 0; i < flight.streams; ++i) {
     result[i] = {packed.emitted + i * kBlockSize,

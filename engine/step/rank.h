@@ -73,8 +73,15 @@ class Rank : public StepRunner {
 
   void Launch(const StepPlan& plan) override;
   absl::StatusOr<StepResult> Collect() override;
+  absl::StatusOr<std::span<const Tree>> AwaitTrees() override;
+  void Constrain(const StepMasks& masks) override;
   double step_seconds() const override { return step_seconds_; }
   std::span<const DraftRecord> drafts() const override { return drafts_; }
+  std::span<const Choice> scores() const override { return scores_; }
+
+  // From a masked step's Launch until its Constrain.
+  bool awaits_masks() const { return awaits_masks_; }
+  std::span<const Tree> trees() const { return trees_; }  // As AwaitTrees.
 
   // The last layer's routing of the tree rows in the step last collected, valid
   // as long as its result. Any difference between ranks in an earlier layer's
@@ -91,10 +98,14 @@ class Rank : public StepRunner {
  private:
   // The host's end of a step that has been launched.
   struct Flight {
-    Buffer plan = {nullptr, nullptr};  // All three are pinned.
+    Buffer plan = {nullptr, nullptr};  // All of these are pinned.
     Buffer result = {nullptr, nullptr};
     Buffer routes = {nullptr, nullptr};
+    Buffer masks = {nullptr, nullptr};
+    Buffer scores = {nullptr, nullptr};
     size_t route_count = 0;
+    int score_count = 0;
+    Batch batch;
     int streams = 0;
     int capacity = 0;  // Of its PackedResult.
     bool drafted = false;
@@ -108,6 +119,8 @@ class Rank : public StepRunner {
   absl::Status WarmUp();
   void Enqueue(const StepPlan& plan, int leading_chunks);
   void Upload(const StepPlan& plan, Flight& flight);
+  void DownloadTrees(int streams);
+  void Finish(Flight& flight, TokenMasks masks);
   void DownloadRoutes(int tree_rows, Flight& flight);
   void UploadNotes(std::span<const TokenNote> notes);
 
@@ -126,6 +139,13 @@ class Rank : public StepRunner {
   uint64_t collected_ = 0;
   double step_seconds_ = 0;
   std::span<const DraftRecord> drafts_;
+  std::span<const Choice> scores_;
+
+  // For the masked step that was launched last.
+  bool awaits_masks_ = false;
+  Buffer pinned_trees_ = {nullptr, nullptr};
+  std::span<const Tree> trees_;
+  Backend::Mark trees_copied_ = 0;
 };
 
 }  // namespace kdtree

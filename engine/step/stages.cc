@@ -48,22 +48,39 @@ void Stages::Draft(int capacity) const {
 }
 
 void Stages::Verify(int tree_rows, bool drafted, const StepPlan& plan,
-                    int leading_chunks) const {
-  const Workspace& work = layout_.workspace;
+                    int leading_chunks,
+                    const std::function<void()>& after_model) const {
   const Streams streams = StreamsUpTo(tree_rows);
   const bool has_trees = tree_rows > 0;
   if (has_trees) BuildTrees(streams, drafted);
   const Pass pass = PackRows(streams, tree_rows, drafted, plan);
   RunTarget(pass, leading_chunks);
-  if (has_trees) {
-    ops_.Sample({.logits = pass.LmHead(layout_.kimi.vocabulary, tree_rows),
-                 .batch = pass.batch,
-                 .streams = streams,
-                 .choices = work.choices,
-                 .states = layout_.state.token_states});
-  }
+  if (after_model) after_model();
+  if (has_trees) pass.LmHead(layout_.kimi.vocabulary, tree_rows);
   StoreDraftContext(pass);
-  if (has_trees) Accept(streams, pass.batch, drafted);
+}
+
+Batch Stages::BatchOf(int tree_rows, bool drafted, const StepPlan& plan) const {
+  return {.rows = layout_.workspace.rows,
+          .size = tree_rows + static_cast<int>(plan.chunk_tokens.size()),
+          .tree_rows = tree_rows,
+          .plain = !drafted && plan.chunks.empty(),
+          .page_table = layout_.state.page_table};
+}
+
+void Stages::Choose(const Batch& batch, bool drafted, TokenMasks masks) const {
+  if (batch.tree_rows == 0) return;
+  const Workspace& work = layout_.workspace;
+  const Streams streams = StreamsUpTo(batch.tree_rows);
+  ops_.Sample({.logits = {.data = work.activations.logits,
+                          .first_token = layout_.kimi.vocabulary.first_token,
+                          .tokens = layout_.op_limits.vocabulary},
+               .batch = batch,
+               .streams = streams,
+               .choices = work.choices,
+               .states = layout_.state.token_states,
+               .masks = masks});
+  Accept(streams, batch, drafted);
 }
 
 void Stages::Rehearse() const {
@@ -99,14 +116,9 @@ Pass Stages::PackRows(Streams streams, int tree_rows, bool drafted,
   const RequestState& state = layout_.state;
   const Workspace& work = layout_.workspace;
   const PackedPlan packed = PackedPlan::At(work.plan, plan);
-  const Batch batch = {
-      .rows = work.rows,
-      .size = tree_rows + static_cast<int>(plan.chunk_tokens.size()),
-      .tree_rows = tree_rows,
-      .plain = !drafted && plan.chunks.empty(),
-      .page_table = state.page_table,
-      .chunks = plan.chunks.data(),
-      .chunk_count = static_cast<int>(plan.chunks.size())};
+  Batch batch = BatchOf(tree_rows, drafted, plan);
+  batch.chunks = plan.chunks.data();
+  batch.chunk_count = static_cast<int>(plan.chunks.size());
   ops_.PackRows({.streams = streams,
                  .cursors = state.cursors,
                  .trees = work.trees,

@@ -1,6 +1,8 @@
 // The work of a step, as ops. Nothing here knows whether it is being recorded.
 #pragma once
 
+#include <functional>
+
 #include "engine/step/layout.h"
 #include "engine/step/plan.h"
 #include "engine/step/spec.h"
@@ -24,12 +26,24 @@ class Stages {
   // Proposes candidates for up to `capacity` streams.
   void Draft(int capacity) const;
 
-  // Builds the streams' trees in `tree_rows` rows, runs them and the chunks of
-  // `plan`, and keeps each tree's matching path. Only its chunks tie the work
-  // to one plan. Unless the step `drafted`, each tree is its root. The
-  // `leading_chunks` are from ArrangeChunks.
+  // Unless the step `drafted`, each tree is its root. Doing it again changes
+  // nothing.
+  void BuildTrees(Streams streams, bool drafted) const;
+
+  // Builds the streams' trees in `tree_rows` rows, and runs them and the chunks
+  // of `plan` as far as the trees' logits. Only its chunks tie the work to one
+  // plan. The `leading_chunks` are from ArrangeChunks. `after_model` may
+  // enqueue work on the model's output.
   void Verify(int tree_rows, bool drafted, const StepPlan& plan = {},
-              int leading_chunks = 0) const;
+              int leading_chunks = 0,
+              const std::function<void()>& after_model = nullptr) const;
+
+  // The rows that Verify runs with these arguments, less the list of chunks.
+  Batch BatchOf(int tree_rows, bool drafted, const StepPlan& plan = {}) const;
+
+  // After Verify, chooses a token at each tree row, and keeps each tree's
+  // matching path.
+  void Choose(const Batch& batch, bool drafted, TokenMasks masks = {}) const;
 
   // Runs both models over the largest batch, all of it padding. REQUIRES: the
   // plan has no streams.
@@ -37,7 +51,6 @@ class Stages {
 
  private:
   const PlanHeader* header() const;
-  void BuildTrees(Streams streams, bool drafted) const;
   Pass PackRows(Streams streams, int tree_rows, bool drafted,
                 const StepPlan& plan) const;
   void RunTarget(const Pass& pass, int leading_chunks) const;

@@ -29,14 +29,17 @@ struct ChatMessage {
   std::string tool_call_id;          // The call that a tool's message answers.
 };
 
+enum class ToolChoice { kAuto, kNone, kRequired };
+
 struct Chat {
   std::vector<ChatMessage> messages;
   std::vector<Tool> tools;
   std::optional<bool> thinking;  // Default: think if the model can.
   bool preserve_thinking = false;
   bool add_generation_prompt = true;
-  bool allow_tool_calls = true;
   bool parallel_tool_calls = true;
+  ToolChoice tool_choice = ToolChoice::kAuto;
+  std::optional<std::string> named_tool;  // With kRequired: one call, of this.
 };
 
 }  // namespace kdtree

@@ -144,8 +144,8 @@ absl::StatusOr<ChatPrompt> RenderChat(Chat chat, ChatFormat format,
                                       const Tokenizer& tokenizer) {
   ASSIGN_OR_RETURN(const bool thinking, ChooseThinking(chat, format));
   ReplyOptions reply = {.first_call_number = RewriteCallIds(chat.messages)};
-  if (!chat.parallel_tool_calls) reply.max_tool_calls = 1;
-  if (!chat.allow_tool_calls) reply.max_tool_calls = 0;
+  if (!chat.parallel_tool_calls || chat.named_tool) reply.max_tool_calls = 1;
+  if (chat.tool_choice == ToolChoice::kNone) reply.max_tool_calls = 0;
   const size_t first_with_reasoning =
       FirstWithReasoning(chat, format, thinking);
   for (size_t i = 0; ChatMessage & message : chat.messages) {

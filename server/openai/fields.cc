@@ -38,9 +38,12 @@ std::optional<T> As(const Json* value) {
 
 }  // namespace
 
-Fields::Fields(const Json& object, absl::Status& first_error,
-               std::string prefix)
-    : object_(object), first_error_(first_error), prefix_(std::move(prefix)) {}
+Fields::Fields(const Json& object, const KeyOrder& order,
+               absl::Status& first_error, std::string prefix)
+    : object_(object),
+      order_(order),
+      first_error_(first_error),
+      prefix_(std::move(prefix)) {}
 
 const Json& Fields::Any(std::string_view key) {
   const auto member = object_.find(key);
@@ -69,6 +72,11 @@ std::optional<std::string> Fields::String(std::string_view key) {
       key, [](const Json& value) { return value.is_string(); }, "a string"));
 }
 
+std::optional<std::string> Fields::Text(std::string_view key) {
+  const Json& value = Any(key);
+  return value.is_null() ? std::nullopt : std::optional(order_.Dump(value));
+}
+
 std::optional<float> Fields::Number(std::string_view key) {
   return As<float>(Typed(key, InRangeOf<float>, "a 32-bit number"));
 }
@@ -94,7 +102,7 @@ std::vector<int32_t> Fields::ToIntegers(std::string_view key,
 Fields Fields::Object(std::string_view key) {
   const Json* object = Typed(
       key, [](const Json& value) { return value.is_object(); }, "an object");
-  return {object ? *object : Null(), first_error_,
+  return {object ? *object : Null(), order_, first_error_,
           prefix_ + std::string(key) + '.'};
 }
 
@@ -105,7 +113,7 @@ void Fields::ForEachObject(std::string_view key,
   for (size_t i = 0; list && i < list->size() && first_error_.ok(); ++i) {
     const std::string place = absl::StrCat(std::string(key), "[", i, "]");
     if (!(*list)[i].is_object()) return Refuse(place, "must be an object");
-    Fields element((*list)[i], first_error_, prefix_ + place + '.');
+    Fields element((*list)[i], order_, first_error_, prefix_ + place + '.');
     read(element);
   }
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "base/json.h"
 #include "nlohmann/json_fwd.hpp"
 
 namespace kdtree {
@@ -21,13 +22,15 @@ class Fields {
  public:
   using Json = nlohmann::json;
 
-  // `first_error` and `object` must outlive this.
-  Fields(const Json& object, absl::Status& first_error,
+  // `object`, `order` and `first_error` must outlive this.
+  Fields(const Json& object, const KeyOrder& order, absl::Status& first_error,
          std::string prefix = "");
 
   const Json& Any(std::string_view key);
   std::optional<bool> Bool(std::string_view key);
   std::optional<std::string> String(std::string_view key);
+  // Any value as JSON text, with its keys in the client's order.
+  std::optional<std::string> Text(std::string_view key);
   std::optional<float> Number(std::string_view key);
   std::optional<int32_t> Integer(std::string_view key);  // Takes 4.0 for 4.
   std::vector<int32_t> Integers(std::string_view key);
@@ -59,6 +62,7 @@ class Fields {
                     const char* kind);
 
   const Json& object_;
+  const KeyOrder& order_;
   absl::Status& first_error_;
   std::string prefix_;  // The path that leads here, with a dot after it.
   std::vector<std::string_view> read_;

@@ -121,6 +121,7 @@ absl::StatusOr<std::vector<Request>> ValidateChoices(Completion& asked,
       requests.back().sampling.seed += i;
     }
   }
+  RETURN_IF_ERROR(InClientsTerms(CheckPromptLogprobs(requests), asked));
   return requests;
 }
 

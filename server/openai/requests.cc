@@ -17,16 +17,15 @@ using Json = nlohmann::json;
 
 constexpr int kDefaultTextCompletionTokens = 16;  // As OpenAI and vLLM have it.
 constexpr char kImageNote[] = "[image omitted: this server reads only text]";
-constexpr char kNoGrammar[] =
-    "the server cannot constrain its output, so only ";
 
 // Parses `body`, checks its model, and refuses what `read` leaves unread.
 absl::Status ReadBody(std::string_view body, const std::string& model_name,
                       const std::function<void(Fields&)>& read) {
+  KeyOrder order;
   ASSIGN_OR_RETURN(const Json json,
-                   ParseJsonObject(body, "body", kMaxJsonValues));
+                   ParseJsonObject(body, "body", kMaxJsonValues, &order));
   absl::Status status;
-  Fields fields(json, status);
+  Fields fields(json, order, status);
   if (const auto model = fields.String("model"); model && model != model_name) {
     return absl::NotFoundError(absl::StrCat("model: the server has ",
                                             Excerpt(model_name), ", not ",
@@ -94,11 +93,51 @@ ChatMessage ReadMessage(Fields& fields, bool replace_images) {
 Tool ReadTool(Fields& fields) {
   fields.RequireNeutral("type", "function");
   Fields function = fields.Object("function");
-  const Json& parameters = function.Any("parameters");
   return {.name = function.String("name").value_or(""),
           .description = function.String("description"),
-          .parameters = parameters.is_null() ? "" : parameters.dump(),
+          .parameters = function.Text("parameters").value_or(""),
           .strict = function.Bool("strict")};
+}
+
+void ReadToolChoice(Fields& fields, Chat& chat) {
+  const Json& choice = fields.Any("tool_choice");
+  if (choice.is_null() || choice == "auto") return;
+  chat.tool_choice =
+      choice == "none" ? ToolChoice::kNone : ToolChoice::kRequired;
+  if (choice == "none" || choice == "required") return;
+  if (choice.is_object()) {
+    Fields named = fields.Object("tool_choice");
+    named.RequireNeutral("type", "function");
+    chat.named_tool = named.Object("function").String("name");
+    named.RefuseUnread();
+  }
+  if (!chat.named_tool) {
+    fields.Refuse(
+        "tool_choice",
+        "must be \"auto\", \"none\", \"required\" or name a function");
+  }
+}
+
+// Returns the schema that the answer must fit. It is enforced whatever `strict`
+// says.
+std::optional<std::string> ReadResponseFormat(Fields& fields) {
+  Fields format = fields.Object("response_format");
+  if (format.Keys().empty()) return std::nullopt;
+  std::optional<std::string> schema;
+  if (const auto type = format.String("type"); type == "json_object") {
+    schema = kAnyJsonObject;
+  } else if (type == "json_schema") {
+    Fields described = format.Object("json_schema");
+    schema = described.Text("schema");
+    if (!schema) described.Refuse("schema", "is missing");
+    described.Ignore({"description", "name", "strict"});
+    described.RefuseUnread();
+  } else if (type != "text") {
+    format.Refuse("type",
+                  "must be \"text\", \"json_object\" or \"json_schema\"");
+  }
+  format.RefuseUnread();
+  return schema;
 }
 
 // vLLM, Moonshot and OpenAI each have their own spelling of the switch.
@@ -145,13 +184,7 @@ Chat ReadChat(Fields& fields, bool replace_images) {
   });
   fields.ForEachObject(
       "tools", [&](Fields& tool) { chat.tools.push_back(ReadTool(tool)); });
-  if (const Json& choice = fields.Any("tool_choice"); choice == "none") {
-    chat.allow_tool_calls = false;
-  } else if (!choice.is_null() && choice != "auto") {
-    fields.Refuse("tool_choice", absl::StrCat(kNoGrammar,
-                                              "\"auto\" and \"none\" are "
-                                              "supported"));
-  }
+  ReadToolChoice(fields, chat);
   fields.RequireNeutral("continue_final_message", false);
   ReadThinking(fields, chat);
   return chat;
@@ -258,11 +291,8 @@ void ReadTextFields(Fields& fields, Completion& out) {
   out.settings.max_tokens =
       out.settings.max_tokens.value_or(kDefaultTextCompletionTokens);
   out.echo = fields.Bool("echo").value_or(false);
-  if (out.echo && out.settings.logprobs) {
-    fields.Refuse("echo",
-                  "is not supported with logprobs: the server does not score "
-                  "a prompt's tokens");
-  }
+  if (out.echo) out.settings.prompt_logprobs = out.settings.logprobs;
+  out.renamed.emplace_back("prompt_logprobs", "logprobs");
   fields.RequireNeutral("best_of", out.n);
   fields.RequireNeutral("skip_special_tokens", false);
   fields.RequireNeutral("suffix", "");
@@ -284,11 +314,7 @@ void ReadSharedFields(Fields& fields, Completion& out) {
   streaming.Ignore({"include_obfuscation"});
   streaming.RefuseUnread();
 
-  if (Fields format = fields.Object("response_format");
-      !format.Keys().empty() && format.String("type") != "text") {
-    fields.Refuse("response_format",
-                  absl::StrCat(kNoGrammar, "the type \"text\" is supported"));
-  }
+  out.settings.json_schema = ReadResponseFormat(fields);
   fields.RequireNeutral("include_stop_str_in_output", false);
   fields.RequireNeutral("priority", 0);
   fields.RequireNeutral("return_token_ids", false);

@@ -105,6 +105,7 @@ AnswerWriter::AnswerWriter(const Completion& asked,
     Choice& choice = choices_.emplace_back();
     choice.usage.prompt_tokens = static_cast<int>(request.prompt.size());
     if (asked.echo) choice.echo = tokenizer->Decode(request.prompt);
+    if (request.prompt_logprobs) choice.unscored = request.prompt[0];
   }
 }
 
@@ -199,20 +200,27 @@ Json AnswerWriter::ChatLogprobs(const Delta& delta) const {
 
 Json AnswerWriter::TextLogprobs(Choice& choice, const Delta& delta) const {
   Json logprobs;
-  for (const TokenLogprobs& place : delta.logprobs) {
-    const std::string token = Spell(place.chosen.token);
-    Json top;
-    for (const ScoredToken& scored : place.top) {
-      top.emplace(Spell(scored.token), LogprobOf(scored));
-    }
-    top[token] = LogprobOf(place.chosen);
-    logprobs["tokens"].push_back(token);
-    logprobs["token_logprobs"].push_back(LogprobOf(place.chosen));
+  const auto add = [&](int32_t token, Json logprob, Json top) {
+    logprobs["tokens"].push_back(Spell(token));
+    logprobs["token_logprobs"].push_back(std::move(logprob));
     logprobs["top_logprobs"].push_back(std::move(top));
     logprobs["text_offset"].push_back(choice.text_offset);
-    if (tokenizer_ == nullptr) continue;
-    choice.text_offset +=
-        CountCharacters(tokenizer_->Bytes(place.chosen.token));
+    if (tokenizer_ == nullptr) return;
+    choice.text_offset += CountCharacters(tokenizer_->Bytes(token));
+  };
+  if (const auto first = std::exchange(choice.unscored, std::nullopt)) {
+    add(*first, nullptr, nullptr);
+  }
+  for (const auto* places : {&delta.prompt_logprobs, &delta.logprobs}) {
+    for (const TokenLogprobs& place : *places) {
+      // Of tokens that are spelled alike, the likeliest stands for all.
+      Json top;
+      for (const ScoredToken& scored : place.top) {
+        top.emplace(Spell(scored.token), LogprobOf(scored));
+      }
+      top.emplace(Spell(place.chosen.token), LogprobOf(place.chosen));
+      add(place.chosen.token, LogprobOf(place.chosen), std::move(top));
+    }
   }
   return logprobs;
 }
@@ -312,6 +320,12 @@ std::string TokensJson(const std::vector<int32_t>& tokens,
   return absl::StrFormat(R"({"tokens":[%s],"count":%d,"max_model_len":%d})",
                          absl::StrJoin(tokens, ","), tokens.size(),
                          info.max_model_len);
+}
+
+std::string TokenizerJson(const Tokenizer& tokenizer) {
+  const std::vector<int32_t> ends = tokenizer.end_tokens();
+  return Dump(
+      {{"eos_token", ends.empty() ? Json() : Json(tokenizer.Bytes(ends[0]))}});
 }
 
 std::string PromptJson(const std::string& text) {

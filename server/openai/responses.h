@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -38,6 +39,8 @@ class AnswerWriter {
 
   struct Choice {
     std::string echo;  // The prompt, until it has been sent.
+    std::optional<int32_t>
+        unscored;  // Its first token, if the rest are scored.
     bool begun = false;
     int64_t text_offset = 0;  // In characters.
     Usage usage;
@@ -78,5 +81,6 @@ std::string ModelsJson(const std::string& name, const ModelInfo& info,
 std::string TokensJson(const std::vector<int32_t>& tokens,
                        const ModelInfo& info);
 std::string PromptJson(const std::string& text);
+std::string TokenizerJson(const Tokenizer& tokenizer);
 
 }  // namespace kdtree

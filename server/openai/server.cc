@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "server/constraints.h"
 #include "server/metrics.h"
 #include "server/openai/generation.h"
 #include "server/openai/responses.h"
@@ -59,6 +60,7 @@ void OpenAiServer::Handle(std::shared_ptr<const HttpRequest> request,
       {"POST", "/v1/chat/completions", &OpenAiServer::Complete<kChat>},
       {"POST", "/v1/completions", &OpenAiServer::Complete<kText>},
       {"POST", "/tokenize", &OpenAiServer::Tokenize},
+      {"GET", "/tokenizer_info", &OpenAiServer::DescribeTokenizer},
       {"POST", "/detokenize", &OpenAiServer::Detokenize}};
 
   const Route* route = std::ranges::find(kRoutes, request->path, &Route::path);
@@ -119,7 +121,16 @@ template <Completion::Kind kKind>
 absl::Status OpenAiServer::Complete(const std::string& body,
                                     const Exchange& exchange) {
   ASSIGN_OR_RETURN(Completion asked, reader_.ReadCompletion(body, kKind));
-  return StartGeneration(std::move(asked), intake_, exchange);
+  const bool compiles =
+      NeedsCompiling(asked.settings, asked.prompts[0], intake_.engine());
+  return intake_.Compile(compiles, body.size(),
+                         [this, exchange, asked = std::move(asked)]() mutable {
+                           absl::Status status = exchange->cancelled();
+                           if (status.ok())
+                             status = StartGeneration(std::move(asked), intake_,
+                                                      exchange);
+                           ReplyIfError(status, *exchange);
+                         });
 }
 
 absl::Status OpenAiServer::Tokenize(const std::string& body,
@@ -132,6 +143,16 @@ absl::Status OpenAiServer::Tokenize(const std::string& body,
                        ? TokenizeChat(std::move(*chat), engine)
                        : TokenizePrompt(std::get<std::string>(prompt), engine));
   exchange->Reply(200, TokensJson(tokens, engine.info()));
+  return absl::OkStatus();
+}
+
+absl::Status OpenAiServer::DescribeTokenizer(const std::string& /*body*/,
+                                             const Exchange& exchange) {
+  const Tokenizer* tokenizer = intake_.engine().tokenizer();
+  if (tokenizer == nullptr)
+    return absl::NotFoundError(
+        "the server was started with --skip-tokenizer-init");
+  exchange->Reply(200, TokenizerJson(*tokenizer));
   return absl::OkStatus();
 }
 

@@ -58,6 +58,8 @@ class OpenAiServer final : private HttpHandler {
   absl::Status Complete(const std::string& body, const Exchange& exchange);
   absl::Status Tokenize(const std::string& body, const Exchange& exchange);
   absl::Status Detokenize(const std::string& body, const Exchange& exchange);
+  absl::Status DescribeTokenizer(const std::string& body,
+                                 const Exchange& exchange);
 
   RequestReader reader_;
   int64_t serving_since_ = 0;

@@ -4,8 +4,8 @@ add_library(kdtree_projection STATIC projection.cc)
 target_link_libraries(kdtree_projection PUBLIC kdtree_schedule)
 
 add_executable(kdtree-bench fake_checkpoint.cc load.cc attention.cc main.cc rank_step.cc scheduler.cc
-               drafting.cc long_prompts.cc ops.cc serving.cc shared_noise.cc speculation.cc
-               tree_kernels.cc)
+               constrained.cc drafting.cc long_prompts.cc ops.cc serving.cc shared_noise.cc
+               speculation.cc tree_kernels.cc)
 # Optimising CLI11 would only slow the build.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(kdtree-bench PRIVATE kdtree_schedule kdtree_step kdtree_cpu kdtree_cuda CLI11::CLI11
@@ -13,3 +13,6 @@ target_link_libraries(kdtree-bench PRIVATE kdtree_schedule kdtree_step kdtree_cp
 
 add_executable(kdtree-front-end-bench front_end.cc)
 target_link_libraries(kdtree-front-end-bench PRIVATE kdtree_server_fakes)
+
+add_executable(kdtree-tokenize-bench tokenize.cc)
+target_link_libraries(kdtree-tokenize-bench PRIVATE kdtree_text)

@@ -50,6 +50,7 @@ absl::StatusOr<Figures> TimeStreams(Backend& backend, Rank& rank,
   const auto step = [&](int) {
     stages.Draft(streams);
     stages.Verify(rows, /*drafted=*/true);
+    stages.Choose(stages.BatchOf(rows, /*drafted=*/true), /*drafted=*/true);
   };
   const auto model = [&](int) {
     const Pass pass = {backend,

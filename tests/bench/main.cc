@@ -10,6 +10,7 @@
 #include "kernels/cuda/backend.h"
 #include "spdlog/spdlog.h"
 #include "tests/bench/attention.h"
+#include "tests/bench/constrained.h"
 #include "tests/bench/drafting.h"
 #include "tests/bench/links.h"
 #include "tests/bench/load.h"
@@ -172,6 +173,23 @@ void AddBenchmarks(CLI::App& app, Benchmark& chosen) {
       "Planning the load of K2.6's 208,550 tensors; needs no GPU", LoadPlan);
   AddSize(plan, "--layers", n->layers, "Of the model's 61", 1, 61);
 
+  const auto [held, c] = AddBenchmark(
+      app, chosen, "constrained",
+      "A step of K2.6 with and without a JSON Schema", ConstrainedStep);
+  AddSize(held, "--streams", c->streams, "Requests in the batch", 1, 256);
+  AddSize(held, "--budget", c->budget, "Tree nodes for each", 0,
+          kMaxTreeBudget);
+  AddSize(held, "--layers", c->layers, "Of the model's 61, which need 76 GB",
+          12, 61);
+  held->add_option("--tokenizer", c->tokenizer, "Checkpoint folder")
+      ->capture_default_str();
+
+  const auto [masks, mask] = AddBenchmark(
+      app, chosen, "masks",
+      "Compiling a JSON Schema, and a token's mask; needs no GPU", MaskTimes);
+  masks->add_option("--tokenizer", mask->tokenizer, "Checkpoint folder")
+      ->capture_default_str();
+
   const auto [host, h] =
       AddBenchmark(app, chosen, "scheduler",
                    "The host's share of a step; needs no GPU", SchedulerTimes);
@@ -237,8 +255,9 @@ int main(int argc, char** argv) {
   CLI11_PARSE(app, argc, argv);
 
   spdlog::set_level(spdlog::level::warn);
-  const bool on_gpu =
-      !app.got_subcommand("scheduler") && !app.got_subcommand("load-plan");
+  const bool on_gpu = !app.got_subcommand("scheduler") &&
+                      !app.got_subcommand("load-plan") &&
+                      !app.got_subcommand("masks");
   const absl::Status status = kdtree::Run(benchmark, on_gpu, link, json_path);
   if (!status.ok()) std::cerr << "kdtree-bench: " << status.message() << '\n';
   return status.ok() ? 0 : 1;

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from typing import Literal
 
 import pytest
 from api import request
@@ -77,6 +78,47 @@ def test_tool_choice_none_keeps_the_prompt_and_gets_words(client):
     assert none.usage.prompt_tokens == auto.usage.prompt_tokens
 
 
+def test_parse_gets_the_fields_of_a_model_in_their_order(client):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Verdict(pydantic.BaseModel):
+        why: Literal["a", "b"]
+        good: bool
+
+    (choice,) = client.chat.completions.parse(
+        model="tiny", messages=[HELLO], response_format=Verdict, temperature=0
+    ).choices
+    assert isinstance(choice.message.parsed, Verdict)
+    assert list(json.loads(choice.message.content)) == ["why", "good"]
+
+
+def test_a_named_tool_is_called(client):
+    (choice,) = client.chat.completions.create(
+        model="tiny",
+        messages=[HELLO],
+        tools=[WEATHER],
+        tool_choice={"type": "function", "function": {"name": "get_weather"}},
+        temperature=0,
+    ).choices
+    (call,) = choice.message.tool_calls
+    assert list(json.loads(call.function.arguments)) == ["city"]
+
+
+def test_echo_scores_the_prompt(client, tree, backend):
+    text = "def é(x):"
+    same = tree.generate(request(text, max_tokens=1, logprobs=1, prompt_logprobs=1))
+    (choice,) = client.completions.create(
+        model="tiny", prompt=text, max_tokens=1, temperature=0, logprobs=1, echo=True
+    ).choices
+    assert choice.text == text + same.text
+    assert choice.logprobs.token_logprobs[0] is choice.logprobs.top_logprobs[0] is None
+    assert choice.logprobs.token_logprobs[1:] == pytest.approx(
+        [place.logprob for place in [*same.prompt_logprobs, *same.logprobs]],
+        abs=backend.logprob_tolerance,
+    )
+    assert choice.logprobs.text_offset[-1] == len(text)
+
+
 def test_chat_logprobs_spell_the_reply(client):
     (choice,) = client.chat.completions.create(
         model="tiny",
@@ -126,6 +168,8 @@ def test_tokenize_and_detokenize(client, tree):
     tokens = post(client, "/tokenize", messages=[HELLO], add_generation_prompt=False)["tokens"]
     rendered = post(client, "/detokenize", tokens=tokens)
     assert rendered == {"prompt": "<|im_user|>user<|im_middle|>Hello<|im_end|>"}
+    info = client.get(str(client.base_url.join("/tokenizer_info")), cast_to=object)
+    assert info == {"eos_token": "[EOS]"}
 
 
 def test_the_templates_cases_give_their_ids(serve, conformance_data, real_vocabulary):

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/check.h"
+#include "engine/grammar/compiler.h"
 #include "engine/schedule/sequence.h"
 #include "tests/text/small_vocabulary.h"
 
@@ -41,6 +42,11 @@ FakeEngine::FakeEngine(bool has_tokenizer)
 const Tokenizer* FakeEngine::tokenizer() const {
   const auto lock = LockWhen([this] { return !tokenizer_held_; });
   return has_tokenizer_ ? &ByteTokenizer() : nullptr;
+}
+
+GrammarCompiler* FakeEngine::grammars() const {
+  static GrammarCompiler compiler(ByteTokenizer(), kVocabSize);
+  return has_tokenizer_ ? &compiler : nullptr;
 }
 
 RequestId FakeEngine::Submit(Request request,
@@ -88,7 +94,9 @@ bool FakeEngine::Emit(RequestId id, Delta delta) {
 
 void FakeEngine::Play(RequestId id, const std::string& output,
                       const std::function<bool(size_t)>& ends_run) {
-  Sequence sequence(AwaitRequest(id), std::make_shared<Forwarder>(*this, id),
+  Request request = AwaitRequest(id);
+  request.constraint = nullptr;  // This model says what it likes.
+  Sequence sequence(std::move(request), std::make_shared<Forwarder>(*this, id),
                     tokenizer(), tokenizer()->end_tokens());
   const std::vector<int32_t> tokens =
       tokenizer()->Encode(output, Markers::kParse).value();

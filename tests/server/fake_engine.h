@@ -25,6 +25,7 @@ class FakeEngine final : public Engine {
 
   const ModelInfo& info() const override { return info_; }
   const Tokenizer* tokenizer() const override;
+  GrammarCompiler* grammars() const override;
   RequestId Submit(Request request,
                    std::shared_ptr<Listener> listener) override;
   void Cancel(RequestId id, absl::Status why) override;

@@ -210,13 +210,18 @@ TEST_F(OpenAiTest, RefusesByNameBeforeAStreamStarts) {
       {kChat, "thinking",
        R"("thinking": {"type": "enabled"}, "reasoning_effort": "none")"},
       {kChat, "response_format",
-       R"("response_format": {"type": "json_object"})"},
+       R"("response_format": {"type": "json_object"}, "min_tokens": 1)"},
+      {kChat, "response_format", R"("response_format": {"type": "json_schema",
+          "json_schema": {"schema": {"not": {}}}})"},
+      {kChat, "response_format.type", R"("response_format": {"type": "xml"})"},
+      {kChat, "response_format.json_schema.schema",
+       R"("response_format": {"type": "json_schema"})"},
+      {kChat, "tool_choice", R"("tool_choice": "any")"},
       {kChat, "tool_choice", R"("tool_choice": "required")"},
       {kChat, "tool_choice", R"("tool_choice": {"function": {"name": "f"}})"},
       {kChat, "tools[0].type", R"("tools": [{"type": "web_search"}])"},
-      {kChat, "tools[0].strict",
-       R"("tools": [{"function": {"name": "f", "strict": true}}])"},
-      {kText, "echo", R"("echo": true, "logprobs": 1)"},
+      {kChat, "tools[1].name", R"("tools": [{"function": {"name": "f"}},
+          {"function": {"name": "f"}}])"},
       {kText, "suffix", R"("suffix": "x")"},
       {kText, "prompt", R"("prompt": null)"},
       {kText, "prompt", R"("prompt": [])"},
@@ -231,7 +236,23 @@ TEST_F(OpenAiTest, RefusesByNameBeforeAStreamStarts) {
     EXPECT_EQ(error["param"], param);
     EXPECT_EQ(error["type"], "invalid_request_error");
   }
+  const std::string scored =
+      R"("echo": true, "logprobs": 20, "n": 128, "prompt": ")";
+  EXPECT_EQ(
+      ErrorOf(Post(kText, scored + std::string(400, 'x') + '"'), 400)["param"],
+      "logprobs");
   EXPECT_EQ(engine_.submitted(), 0);
+}
+
+// The tokenizer stands in for a slow compiler: the same thread would use both.
+TEST_F(OpenAiTest, ANewSchemaHoldsUpNoOtherRequest) {
+  engine_.HoldTokenizer(true);
+  client_->Send(Post(kChat, R"("response_format": {"type": "json_schema",
+      "json_schema": {"schema": {"const": "slow"}}})"));
+  EXPECT_EQ(HttpClient(server_->address()).Ask(HttpGet("/health")).status, 200);
+  engine_.HoldTokenizer(false);
+  engine_.Play(0, R"(</think>"slow"<|im_end|>)");
+  EXPECT_EQ(client_->Read().status, 200);
 }
 
 TEST_F(OpenAiTest, RefusesBodiesThatAreNotSoundJson) {
@@ -299,7 +320,7 @@ TEST_F(OpenAiTest, WritesAChatAnswerInOpenAisForm) {
                 "target_forwards": 8}})"));
 }
 
-TEST_F(OpenAiTest, Scenario2_AStreamEqualsTheWholeAnswerWhereverItIsSplit) {
+TEST_F(OpenAiTest, Scenario2_5_AStreamEqualsTheWholeAnswerWhereverItIsSplit) {
   const std::string output =
       "H😀<|tool_calls_section_begin|>"
       "<|tool_call_begin|>f:0\n<|tool_call_argument_begin|>{ }<|tool_call_end|>"
@@ -310,7 +331,8 @@ TEST_F(OpenAiTest, Scenario2_AStreamEqualsTheWholeAnswerWhereverItIsSplit) {
       {kChat, R"("max_tokens": 32, "stop": "END!")"},
       {kChat, R"("stop": "END")"},
       {kText, R"("logprobs": 1, "max_tokens": 99)"},
-      {kText, R"("echo": true, "max_tokens": 3)"}};
+      {kText, R"("echo": true, "max_tokens": 3)"},
+      {kText, R"("echo": true, "max_tokens": 3, "logprobs": 1)"}};
   for (const auto& [path, fields] : requests) {
     const Json whole =
         Answer({Json::parse(Ask(Post(path, fields), output).body)});

@@ -93,7 +93,8 @@ TEST(ValidatorTest, RefusesAnUnsoundChat) {
        second({.role = "assistant", .tool_calls = {{.id = "a"}}})},
       {"tools[0].name", offering({})},
       {"tools[0].parameters", offering({.name = "f", .parameters = "[]"})},
-      {"tools[0].strict", offering({.name = "f", .strict = true})},
+      {"tools[0].parameters",
+       offering({.name = "f", .parameters = R"({"not": {}})", .strict = true})},
       {"tools",
        offering({.name = "f", .description = std::string(kMaxToolBytes, 'x')})},
   });
