@@ -120,12 +120,13 @@ Results SharedNoiseGains(Backend& backend, const SharedNoiseOptions& options) {
   const std::filesystem::path& dir = options.example;
   const int longest =
       kMaxPromptTokens + std::ranges::max(options.tokens) + kBlockSize;
-  RankSpec spec = {.limits = {.slots = kSlots,
+  ASSIGN_OR_RETURN(const auto model, LoadTargetConfig(dir / "target"));
+  RankSpec spec = {.target = model,
+                   .limits = {.slots = kSlots,
                               .tree_budget = kTree,
                               .tree_rows = kSlots * (kTree + 1),
                               .chunk_tokens = kSlots * kMaxPromptTokens,
                               .pages_per_slot = CeilDiv(longest, kPageTokens)}};
-  ASSIGN_OR_RETURN(spec.target, LoadTargetConfig(dir / "target"));
   ASSIGN_OR_RETURN(spec.draft, LoadDraftConfig(dir / "draft", spec.target));
   ASSIGN_OR_RETURN(const auto target, Checkpoint::Open(dir / "target"));
   ASSIGN_OR_RETURN(const auto draft, Checkpoint::Open(dir / "draft"));
