@@ -69,6 +69,9 @@ absl::StatusOr<Setup> DescribeSetup(const EngineOptions& options) {
   if (options.kv_cache_tokens) {
     setup["--kv-cache-tokens"] = absl::StrCat(*options.kv_cache_tokens);
   }
+  if (options.kv_cache_dtype == KvCacheDtype::kFp8) {
+    setup["--kv-cache-dtype"] = "fp8";
+  }
   if (options.kv_offloading_size) {
     setup["--kv-offloading-size"] = absl::StrCat(*options.kv_offloading_size);
   }

@@ -19,6 +19,7 @@ struct Speculation {
 enum class SlidingMask { kBidirectional, kCausal };
 enum class DeviceKind { kAuto, kCuda, kCpu };
 enum class LoadFormat { kAuto, kDummy };
+enum class KvCacheDtype { kAuto, kFp8 };
 
 struct EngineOptions {
   std::filesystem::path model;
@@ -36,6 +37,7 @@ struct EngineOptions {
   int max_num_batched_tokens = 4096;  // Prompt tokens in one step.
   double gpu_memory_utilization = 0.98;
   std::optional<int64_t> kv_cache_tokens;  // Default: the memory that is left.
+  KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
   bool enable_prefix_caching = true;
   std::optional<double> kv_offloading_size;  // GiB. Default: see PlanHostPages.
 

@@ -319,7 +319,10 @@ absl::StatusOr<RankSpec> ChooseSpec(const EngineOptions& options,
   return RankSpec{.target = target,
                   .draft = limits.tree_budget > 0 ? draft : std::nullopt,
                   .shard = shard,
-                  .limits = limits};
+                  .limits = limits,
+                  .kv_format = options.kv_cache_dtype == KvCacheDtype::kFp8
+                                   ? KvFormat::kFp8
+                                   : KvFormat::kReal};
 }
 
 absl::StatusOr<MemoryPlan> FitToDevice(const EngineOptions& options,

@@ -110,12 +110,17 @@ struct PageTable {
   }
 };
 
+// What a cell's Reals hold: a value each, or together an Fp8Cell. Only the ops
+// that compute with a cell care.
+enum class KvFormat : uint8_t { kReal, kFp8 };
+
 // The cells of the pages, then one scratch cell for each tree row.
 struct KvPool {
   Real* data = nullptr;  // [layers, cells, width].
   int layers = 0;
   int cells = 0;
   int width = 0;
+  KvFormat format = KvFormat::kReal;
 
   KDTREE_PORTABLE int64_t Offset(int layer, int cell) const {
     return (int64_t{layer} * cells + cell) * width;

@@ -172,7 +172,8 @@ struct MlaProjectParams {
 
 // Attention under the tree mask. A row sees the pages of its slot up to
 // position - depth, then the cells of the rows on its path below the root.
-// Padding gives zeros. REQUIRES: PlanAttention has run for this batch.
+// Padding gives zeros. REQUIRES: PlanAttention has run for this batch, whose
+// cells are as PackRows leaves them.
 struct MlaAttendParams {
   const Real* queries = nullptr;  // [batch.size, heads, kMlaCellDim].
   Batch batch;

@@ -98,6 +98,8 @@ run_benchmarks() {
   bench rank-step-tree rank-step --budget 7 --streams 1,8,32
   local tokenizer=${KDTREE_CONFORMANCE_DATA:-$root/../shared/data}/tokenizer
   if [[ -d $tokenizer ]]; then bench constrained-kimi constrained --tokenizer "$tokenizer"; fi
+  bench attention-fp8 attention --fp8
+  bench attention-tree attention --rows 8
   bench prefill-pcie --link pcie prefill --tokens 8192
 }
 

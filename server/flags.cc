@@ -169,6 +169,10 @@ void AddCapacityFlags(CLI::App& app, EngineOptions& engine) {
   app.add_option("--kv-cache-tokens", engine.kv_cache_tokens,
                  "Size of the KV cache. Default: the memory that is left")
       ->check(AtLeast(int64_t{1}));
+  AddChoice(app, "--kv-cache-dtype", engine.kv_cache_dtype,
+            {{"auto", KvCacheDtype::kAuto}, {"fp8", KvCacheDtype::kFp8}},
+            "fp8 holds nearly twice the tokens, less exactly. auto is BF16 on "
+            "a GPU");
   app.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching",
                engine.enable_prefix_caching,
                "Reuse the KV of earlier prompts and answers. Default: on");

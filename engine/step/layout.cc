@@ -5,6 +5,7 @@
 
 #include "engine/step/wire.h"
 #include "kernels/arena.h"
+#include "kernels/fp8.h"
 
 namespace kdtree {
 namespace {
@@ -66,17 +67,21 @@ RequestState TakeState(Arena& arena, size_t real_size, const RankSpec& spec,
   const int page_cells = pages * kPageTokens;
   const int cells = page_cells + limits.tree_rows;
   const int tokens = layout.op_limits.vocabulary;
-  const auto pool = [&](int layers, int width) -> KvPool {
+  const auto pool = [&](int layers, int width, KvFormat format) -> KvPool {
     return {
         .data = arena.Take<Real>(int64_t{layers} * cells * width, real_size),
         .layers = layers,
         .cells = cells,
-        .width = width};
+        .width = width,
+        .format = format};
   };
   return {
-      .target_kv = pool(spec.target.num_hidden_layers, kMlaCellDim),
+      .target_kv =
+          pool(spec.target.num_hidden_layers,
+               MlaCellWidth(spec.kv_format, real_size), spec.kv_format),
       .draft_kv = spec.draft ? pool(spec.draft->num_hidden_layers,
-                                    layout.dflash->kv_heads * 2 * kHeadDim)
+                                    layout.dflash->kv_heads * 2 * kHeadDim,
+                                    KvFormat::kReal)
                              : KvPool{},
       .first_scratch_cell = page_cells,
       .page_table = {arena.Take<int32_t>(int64_t{limits.slots} *

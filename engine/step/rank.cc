@@ -20,7 +20,7 @@ namespace kdtree {
 namespace {
 
 absl::Status CheckSpec(const RankSpec& spec) {
-  const auto& [target, draft, shard, limits] = spec;
+  const auto& [target, draft, shard, limits, kv_format] = spec;
   if (shard.ranks < 1 || shard.ranks > kMaxRanks) {
     return absl::InvalidArgumentError(absl::StrCat(
         "there must be 1 to ", kMaxRanks, " ranks, not ", shard.ranks));

@@ -15,6 +15,7 @@ struct RankSpec {
       draft;  // Set if and only if limits.tree_budget is.
   Shard shard;
   StepLimits limits;
+  KvFormat kv_format = KvFormat::kReal;  // Of the target's cache.
 };
 
 }  // namespace kdtree

@@ -18,12 +18,15 @@ struct ProjectCase {
   int query_rank = 32;
   int context = kTinyLimits.context;
   int first_cell = 0;
+  float amplitude = 1.125F;
+  KvFormat format = KvFormat::kReal;
 };
 
 std::vector<Output> RunProject(Rig& rig, const ProjectCase& c, int count,
                                MlaProjectParams params) {
   const std::vector<Row> rows = LooseRows(count, c.context, c.first_cell);
-  HostPool pool(2, c.first_cell, c.first_cell + 2 * count, kMlaCellDim);
+  HostPool pool(2, c.first_cell, c.first_cell + 2 * count, kMlaCellDim,
+                c.format);
   const size_t row_size = c.heads * kMlaCellDim;
   params.batch = UploadLooseRows(rig, rows);
   params.cache = pool.Upload(rig);
@@ -43,29 +46,49 @@ std::vector<Output> RunProject(Rig& rig, const ProjectCase& c, int count,
       {"queries", std::move(queries), kMlaCellDim, /*roundings=*/4}};
 }
 
+RunRows SetUpProject(Rig& rig, const ProjectCase& c, int most_rows) {
+  const MlaWeights weights = {
+      .heads = c.heads,
+      .down = rig.RandomMatrix(c.query_rank + kMlaCellDim, c.hidden),
+      .query_norm = rig.RandomNorm(c.query_rank).weight,
+      .latent_norm = rig.RandomNorm(kLatentDim).weight,
+      .query_up = rig.RandomMatrix(c.heads * kQueryDim, c.query_rank),
+      .key_up = rig.RandomMatrix(c.heads * kLatentDim, kHeadDim)};
+  const Rotary rotary = rig.RandomRotary(kRopeDim / 2, c.amplitude);
+  // With a variance of 1, a missing norm would hardly show.
+  Real* x = rig.UploadReals(
+      RandomValues(most_rows * c.hidden, rig.NextSeed(), /*radius=*/1.25F));
+  return [=, &rig](int rows) {
+    return RunProject(rig, c, rows,
+                      {.x = rig.Advance(x, (most_rows - rows) * c.hidden),
+                       .weights = weights,
+                       .rotary = rotary});
+  };
+}
+
 void CheckProject(const Trial& trial, const ProjectCase& c,
                   const std::vector<int>& row_counts) {
   const std::string subject = absl::StrFormat(
       "hidden %d, %d heads, query rank %d", c.hidden, c.heads, c.query_rank);
-  ExpectRowsMatch(trial.About(subject), row_counts, [&](Rig& rig) -> RunRows {
-    const MlaWeights weights = {
-        .heads = c.heads,
-        .down = rig.RandomMatrix(c.query_rank + kMlaCellDim, c.hidden),
-        .query_norm = rig.RandomNorm(c.query_rank).weight,
-        .latent_norm = rig.RandomNorm(kLatentDim).weight,
-        .query_up = rig.RandomMatrix(c.heads * kQueryDim, c.query_rank),
-        .key_up = rig.RandomMatrix(c.heads * kLatentDim, kHeadDim)};
-    const Rotary rotary = rig.RandomRotary(kRopeDim / 2, /*amplitude=*/1.125F);
-    // With a variance of 1, a missing norm would hardly show.
-    Real* x = rig.UploadReals(RandomValues(row_counts[0] * c.hidden,
-                                           rig.NextSeed(), /*radius=*/1.25F));
-    return [&, weights, rotary, x](int rows) {
-      return RunProject(rig, c, rows,
-                        {.x = rig.Advance(x, (row_counts[0] - rows) * c.hidden),
-                         .weights = weights,
-                         .rotary = rotary});
-    };
+  ExpectRowsMatch(trial.About(subject), row_counts, [&](Rig& rig) {
+    return SetUpProject(rig, c, row_counts[0]);
   });
+}
+
+// E4M3 moves a value by at most 2^-4 of itself. The rotated key is far larger
+// than the latent or far smaller, so one scale for both would ruin a part.
+void CheckProjectToFp8(const Trial& trial) {
+  for (const float amplitude : {0x1p-14F, 0x1p14F}) {
+    const auto cells = [&](const Trial& on, KvFormat format) {
+      constexpr int kRows = 9;
+      Rig rig(on);
+      const ProjectCase c = {.amplitude = amplitude, .format = format};
+      return SetUpProject(rig, c, kRows)(kRows)[0].values;
+    };
+    trial.Expect(AllClose(cells(trial, KvFormat::kFp8),
+                          cells(trial.OnCpu(), KvFormat::kReal), kRopeDim,
+                          {.of_value = 0x1p-4, .of_rms = 2e-4}));
+  }
 }
 
 struct AttendCase {
@@ -86,12 +109,12 @@ constexpr float kScale = 0.14467963F;
 // Among thousands of cells, a wrong one in a tree would be lost in rounding. So
 // every other query favors the batch's own cells, through their last element.
 struct Attention {
-  explicit Attention(const AttendCase& c)
+  Attention(const AttendCase& c, KvFormat format)
       : heads(c.heads),
         scene(c.layout),
         // Small scenes show that the layer counts. Large ones save its time.
         pool(scene.end_cell < 8192 ? 2 : 1, scene.first_cell, scene.end_cell,
-             kMlaCellDim),
+             kMlaCellDim, format),
         layer(pool.layers() - 1),
         queries(RandomValues(scene.rows.size() * heads * kMlaCellDim,
                              /*seed=*/77, c.query_radius)) {
@@ -117,7 +140,12 @@ struct Attention {
 
   void FillCell(int cell, float favor) {
     pool.Randomize(layer, cell);
-    pool.cell(layer, cell).back() = favor;
+    const std::span<float> values = pool.cell(layer, cell);
+    values.back() = favor;
+    if (pool.format() == KvFormat::kReal) return;
+    // Neighbors get different scales.
+    for (float& value : values.first(kLatentDim))
+      value /= static_cast<float>(1 << cell % 3);
   }
 
   int heads;
@@ -155,13 +183,15 @@ std::vector<float> Attend(const Trial& trial, const Attention& a,
   return layers[0];
 }
 
-void CheckAttend(const Trial& trial, const std::vector<AttendCase>& cases) {
+void CheckAttend(const Trial& trial, const std::vector<AttendCase>& cases,
+                 KvFormat format = KvFormat::kReal) {
   for (const AttendCase& c : cases) {
-    const Attention attention(c);
+    Attention attention(c, format);
+    const std::vector<float> got = Attend(trial, attention);
+    if (format == KvFormat::kFp8) attention.pool = attention.pool.Decoded();
     // The probabilities, a partial result, the mixed latent and the output.
     trial.About(c.Subject())
-        .Expect(AllClose(Attend(trial, attention),
-                         Attend(trial.OnCpu(), attention), kHeadDim,
+        .Expect(AllClose(got, Attend(trial.OnCpu(), attention), kHeadDim,
                          ToleranceFor(trial.backend(), /*roundings=*/4)));
   }
 }
@@ -173,8 +203,9 @@ Attention AsPlainDecoding(Attention trees) {
   Scene& scene = plain.scene;
   const int size = std::ssize(old.rows);
   int next_page = CeilDiv(old.end_cell, kPageTokens);
-  plain.pool = HostPool(trees.pool.layers(), 0,
-                        (next_page + 2 * size) * kPageTokens, kMlaCellDim);
+  plain.pool =
+      HostPool(trees.pool.layers(), 0, (next_page + 2 * size) * kPageTokens,
+               kMlaCellDim, trees.pool.format());
   const auto copy = [&](int from, int to) {
     std::ranges::copy(trees.pool.cell(trees.layer, from),
                       plain.pool.cell(plain.layer, to).begin());
@@ -208,10 +239,11 @@ Attention AsPlainDecoding(Attention trees) {
   return plain;
 }
 
-void CheckAttendBits(const Trial& trial, const std::vector<AttendCase>& cases) {
+void CheckAttendBits(const Trial& trial, const std::vector<AttendCase>& cases,
+                     KvFormat format = KvFormat::kReal) {
   for (const AttendCase& c : cases) {
     const Trial about = trial.About(c.Subject());
-    const Attention trees(c);
+    const Attention trees(c, format);
     const std::vector<float> want = Attend(trial, trees);
     Attention plain = AsPlainDecoding(trees);
     about.About("as roots of a plain batch")
@@ -331,9 +363,35 @@ Checks MlaChecks() {
              trial,
              {{"over 128", 8, {.trees = {Chain(124)}}},
               {"over pages", 1, {{RandomTree(29, 17), RandomTree(0, 4)}, 2}},
+              {"huge scores", 2, {.trees = {Chain(700)}}, /*query_radius=*/64},
               {"over 256",
                2,
                {.trees = {RandomTree(254, 9)}, .chunks = {{30, 4}}}}});
+       }},
+      {"MlaProjectToFp8", Size::kQuick, CheckProjectToFp8},
+      {"MlaAttendToFp8", Size::kQuick,
+       [](const Trial& trial) {
+         CheckAttend(
+             trial,
+             {{"plain", 8, {.trees = {{140}}}},
+              {"trees and a chunk", 2, {{RandomTree(62, 8)}, 1, {{20, 17}}}}},
+             KvFormat::kFp8);
+       }},
+      {"MlaAttendToFp8HasTheBitsOfPlain", Size::kSmall,
+       [](const Trial& trial) {
+         CheckAttendBits(trial, {{"over 256", 8, {{RandomTree(254, 9)}, 2}}},
+                         KvFormat::kFp8);
+       }},
+      {"MlaAttendToFp8", Size::kReal,
+       [](const Trial& trial) {
+         CheckAttend(trial,
+                     {{"longest", 8, {.trees = {{40000}}}},
+                      {"32 small", 8, {.trees = Forest(32, 8, 500, 1)}},
+                      {"warm", 8, {.chunks = {{8900, 33}}}}},
+                     KvFormat::kFp8);
+         CheckAttendBits(trial,
+                         {{"longest", 8, {.trees = {RandomTree(32765, 17)}}}},
+                         KvFormat::kFp8);
        }},
       {"MlaAttendInPlainDecoding", Size::kReal,
        [](const Trial& trial) {

@@ -18,11 +18,12 @@ struct PromptCase {
   int heads = 1;
   Layout layout;
   float scale = 0.14467963F;
+  KvFormat format = KvFormat::kReal;
 };
 
 // Holds what precedes each segment. Every other cell is NaN.
-HostPool PoolBefore(const Scene& scene) {
-  HostPool pool(1, scene.first_cell, scene.end_cell, kMlaCellDim);
+HostPool PoolBefore(const Scene& scene, KvFormat format) {
+  HostPool pool(1, scene.first_cell, scene.end_cell, kMlaCellDim, format);
   for (const Row& row : scene.rows) {
     if (row.is_padding() || row.index > 0) continue;
     for (int position = 0; position < row.position; ++position)
@@ -55,7 +56,7 @@ std::vector<float> ProjectAndAttend(const Trial& trial, const PromptCase& c) {
                                             /*radius=*/0.0625F),
                              c.heads * kLatentDim, kHeadDim}},
       .rotary = rig.RandomRotary(kRopeDim / 2, /*amplitude=*/1.125F),
-      .cache = PoolBefore(scene).Upload(rig),
+      .cache = PoolBefore(scene, c.format).Upload(rig),
       .queries = rig.PoisonedReals(heads * kMlaCellDim)};
   const MlaAttendParams attend = {
       .queries = project.queries,
@@ -102,6 +103,11 @@ Checks PromptChecks() {
              trial,
              {{2, {{RandomTree(90, 5)}, 2, {{7, 9}, {333, 300}}}},
               {1, {.chunks = {{0, 257}}, .first_cell = kFarCell}, 0.5F}});
+       }},
+      {"MlaOfPromptsInFp8", Size::kSmall,
+       [](const Trial& trial) {
+         CheckPrompts(trial, {{.layout = {.chunks = {{333, 300}}},
+                               .format = KvFormat::kFp8}});
        }},
       {"MlaOfPrompts", Size::kReal,
        [](const Trial& trial) {

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "kernels/check/compare.h"
+#include "kernels/cpu/fp8_cell.h"
 #include "kernels/noise.h"
 
 namespace kdtree::check {
@@ -132,11 +133,13 @@ Batch UploadLooseRows(Rig& rig, const std::vector<Row>& rows) {
   return {.rows = rig.Upload(rows), .size = size, .tree_rows = size};
 }
 
-HostPool::HostPool(int layers, int first_cell, int end_cell, int width)
+HostPool::HostPool(int layers, int first_cell, int end_cell, int width,
+                   KvFormat format)
     : layers_(first_cell == 0 ? layers : 1),
       first_cell_(first_cell),
       end_cell_(end_cell),
       width_(width),
+      format_(format),
       values_(int64_t{layers_} * (end_cell - first_cell) * width, kNan) {}
 
 std::span<float> HostPool::cell(int layer, int cell) {
@@ -150,14 +153,43 @@ void HostPool::Randomize(int layer, int cell) {
                     this->cell(layer, cell).begin());
 }
 
+HostPool HostPool::Decoded() const {
+  HostPool decoded = *this;
+  if (format_ == KvFormat::kFp8) decoded.Decode(Encode());
+  decoded.format_ = KvFormat::kReal;
+  return decoded;
+}
+
+std::vector<Fp8Cell> HostPool::Encode() const {
+  std::vector<Fp8Cell> cells(values_.size() / width_);
+  for (size_t i = 0; i < cells.size(); ++i)
+    cells[i] = cpu::EncodeCell(&values_[i * width_]);
+  return cells;
+}
+
+void HostPool::Decode(const std::vector<Fp8Cell>& cells) {
+  for (size_t i = 0; i < cells.size(); ++i)
+    cpu::DecodeCell(cells[i], &values_[i * width_]);
+}
+
 KvPool HostPool::Upload(Rig& rig) const {
-  return {rig.Advance(rig.UploadReals(values_), -int64_t{first_cell_} * width_),
-          layers_, end_cell_, width_};
+  const bool fp8 = format_ == KvFormat::kFp8;
+  const int width =
+      fp8 ? MlaCellWidth(format_, rig.backend().real_size()) : width_;
+  Real* data = fp8 ? reinterpret_cast<Real*>(rig.Upload(Encode()))
+                   : rig.UploadReals(values_);
+  return {rig.Advance(data, -int64_t{first_cell_} * width), layers_, end_cell_,
+          width, format_};
 }
 
 void HostPool::Download(Rig& rig, const KvPool& pool) {
-  values_ = rig.DownloadReals(
-      rig.Advance(pool.data, pool.Offset(0, first_cell_)), values_.size());
+  const Real* data = rig.Advance(pool.data, pool.Offset(0, first_cell_));
+  if (format_ == KvFormat::kFp8) {
+    Decode(rig.Download(reinterpret_cast<const Fp8Cell*>(data),
+                        values_.size() / width_));
+  } else {
+    values_ = rig.DownloadReals(data, values_.size());
+  }
 }
 
 std::vector<float> HostPool::TakeCells(const Trial& trial,

@@ -7,6 +7,7 @@
 
 #include "kernels/batch.h"
 #include "kernels/check/rig.h"
+#include "kernels/fp8.h"
 
 namespace kdtree::check {
 
@@ -61,8 +62,14 @@ Batch UploadLooseRows(Rig& rig, const std::vector<Row>& rows);
 // cells before them have no memory, so a pool that omits any has one layer.
 class HostPool {
  public:
-  HostPool(int layers, int first_cell, int end_cell, int width);
+  // With kFp8, `width` is kMlaCellDim, and values are encoded on their way.
+  HostPool(int layers, int first_cell, int end_cell, int width,
+           KvFormat format = KvFormat::kReal);
 
+  // A pool of Reals with the values that this one has on a device.
+  HostPool Decoded() const;
+
+  KvFormat format() const { return format_; }
   int layers() const { return layers_; }
   const std::vector<float>& values() const { return values_; }
 
@@ -78,10 +85,14 @@ class HostPool {
                                int first_layer);
 
  private:
+  std::vector<Fp8Cell> Encode() const;
+  void Decode(const std::vector<Fp8Cell>& cells);
+
   int layers_;
   int first_cell_;
   int end_cell_;
   int width_;
+  KvFormat format_;
   std::vector<float> values_;
 };
 

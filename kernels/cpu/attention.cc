@@ -9,6 +9,7 @@
 
 #include "base/parallel.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/fp8_cell.h"
 #include "kernels/cpu/vectors.h"
 
 namespace kdtree::cpu {
@@ -68,22 +69,38 @@ void Softmax(Vector& scores) {
   for (float& score : scores) score /= static_cast<float>(total);
 }
 
+void WriteMlaCell(const float* values, KvFormat format, float* cell) {
+  if (format == KvFormat::kFp8) {
+    *reinterpret_cast<Fp8Cell*>(cell) = EncodeCell(values);
+  } else {
+    std::copy_n(values, kMlaCellDim, cell);
+  }
+}
+
 // softmax(scale * query . keys) values, for each of several adjacent queries.
 // They visit a cell together, so that it is fetched once.
 Vectors Attend(const float* queries, int heads, const Cells& cells, Field key,
-               Field value, float scale) {
+               Field value, float scale, KvFormat format = KvFormat::kReal) {
+  float decoded[kMlaCellDim];
+  const auto read = [&](size_t i) -> const float* {
+    if (format == KvFormat::kReal) return cells[i];
+    DecodeCell(*reinterpret_cast<const Fp8Cell*>(cells[i]), decoded);
+    return decoded;
+  };
   Vectors scores(heads, Vector(cells.size()));
   for (size_t i = 0; i < cells.size(); ++i) {
+    const float* cell = read(i);
     for (int head = 0; head < heads; ++head) {
-      scores[head][i] = scale * Dot(queries + head * key.size,
-                                    cells[i] + key.offset, key.size);
+      scores[head][i] =
+          scale * Dot(queries + head * key.size, cell + key.offset, key.size);
     }
   }
   std::ranges::for_each(scores, Softmax);
   Vectors mixes(heads, Vector(value.size));
   for (size_t i = 0; i < cells.size(); ++i) {
+    const float* cell = read(i);
     for (int head = 0; head < heads; ++head) {
-      AddScaled(cells[i] + value.offset, scores[head][i], mixes[head].data(),
+      AddScaled(cell + value.offset, scores[head][i], mixes[head].data(),
                 value.size);
     }
   }
@@ -109,7 +126,7 @@ void CpuBackend::MlaProject(const MlaProjectParams& params) {
   const Batch& batch = params.batch;
   const int query_rank = weights.query_rank();
   const std::vector<int> rows = LiveRows(batch);
-  const Vectors down =
+  Vectors down =
       Multiply(weights.down, Gather(Floats(params.x), weights.down.cols, rows));
 
   Vectors compressed = Columns(down, 0, query_rank);
@@ -119,10 +136,11 @@ void CpuBackend::MlaProject(const MlaProjectParams& params) {
       Normalize({weights.query_norm, kLatentNormEpsilon}, compressed[i].data(),
                 query_rank);
     }
-    float* cell = CellOf(params.cache, params.layer, row.cell);
-    std::copy_n(&down[i][query_rank], kMlaCellDim, cell);
+    float* cell = &down[i][query_rank];
     Normalize({weights.latent_norm, kLatentNormEpsilon}, cell, kLatentDim);
     RotateInterleaved(params.rotary, row.position, cell + kLatentDim);
+    WriteMlaCell(cell, params.cache.format,
+                 CellOf(params.cache, params.layer, row.cell));
   }
 
   const size_t stride = weights.heads * kMlaCellDim;
@@ -162,9 +180,10 @@ void CpuBackend::MlaAttend(const MlaAttendParams& params) {
       const Row& ancestor = batch.rows[r - row.index + row.path[depth]];
       cells.push_back(CellOf(params.cache, params.layer, ancestor.cell));
     }
-    Vectors mixes = Attend(Floats(params.queries) + r * heads * kMlaCellDim,
-                           params.heads, cells, /*key=*/{0, kMlaCellDim},
-                           /*value=*/{0, kLatentDim}, params.scale);
+    Vectors mixes =
+        Attend(Floats(params.queries) + r * heads * kMlaCellDim, params.heads,
+               cells, /*key=*/{0, kMlaCellDim},
+               /*value=*/{0, kLatentDim}, params.scale, params.cache.format);
     for (size_t head = 0; head < heads; ++head) {
       latents[head][i] = std::move(mixes[head]);
     }

@@ -1,6 +1,14 @@
 // Multi-head latent attention in absorbed form, split along the context.
+//
+// A row's bits must not depend on how it is split. So each tile of 32 tokens is
+// attended on its own, and the tiles' results are added in a fixed order: from
+// left to right within a span, whose ends are at fixed positions, and then
+// kFanIn neighbors at a time, over and over. Results are brought to a common
+// scale by powers of two alone, which is exact. So it does not matter how much
+// of that sum AttendSpans does, and how much it leaves to MergeSpans.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/cuda/queue.h"
@@ -18,18 +26,31 @@ struct MlaProjections {
 void AbsorbAndCache(Queue& queue, const MlaProjectParams& params,
                     const MlaProjections& projections);
 
-inline constexpr int kItemRows = 4;
+inline constexpr int kTileTokens = kPageTokens;
+inline constexpr int kFanIn = 4;
+inline constexpr int kItemRows = 8;
+inline constexpr int kMostRowPartials = kFanIn * kFanIn * kFanIn * kFanIn;
 
-// Up to kItemRows rows of one segment, over one span of their context.
+// Some rows of one segment, over one piece of their context: a tile, a span or
+// kFanIn spans. Each row leaves a partial result.
 struct alignas(16) AttentionItem {
   int32_t row = 0;
-  int32_t rows = 0;
-  int32_t span = 0;  // Which of each row's partial results this is.
+  int32_t rows = 0;  // Up to kItemRows, or half that with several spans.
+  int32_t partial = 0;
+  int32_t partial_stride = 0;  // From one row's to the next.
   int32_t slot = 0;
-  int32_t begin = 0;  // A multiple of kPageTokens.
+  int32_t begin = 0;  // A multiple of kTileTokens.
   int32_t end = 0;
+  int32_t span_tokens = 0;    // A power of two.
   int32_t paged_end = 0;      // From here on, positions lie on `row`'s path.
   int32_t first_row_end = 0;  // Row i sees nothing from here plus i.
+  // The tiles of its block's list, before it and with it.
+  uint32_t tiles_before = 0;
+  uint32_t tiles_after = UINT32_MAX;
+
+  KDTREE_PORTABLE int tiles() const {
+    return CeilDiv(end - begin, kTileTokens);
+  }
 };
 
 // Where a row's partial results lie.
@@ -38,27 +59,50 @@ struct alignas(8) PartialRange {
   int32_t count = 0;
 };
 
-// A batch's attention, divided into items. Each row of an item leaves one
-// partial result.
+// A batch's attention, divided into a list of items for each block.
 struct AttentionPlan {
-  int32_t* item_count = nullptr;
-  AttentionItem* items = nullptr;  // [capacity].
+  static constexpr int kMostBlocks = 512;
+
+  // [list_room()], in equal parts. An item of no rows ends each.
+  AttentionItem* lists = nullptr;
   PartialRange* ranges = nullptr;  // By row.
   int capacity = 0;                // Of partial results; at least the rows.
+  // [capacity] each, and used only while planning.
+  AttentionItem* items = nullptr;
+  int32_t* order = nullptr;
+
+  KDTREE_PORTABLE int list_room() const { return 2 * (capacity + kMostBlocks); }
 };
 
-// The largest score of a span, in base 2, and the sum of 2^(score - largest).
+// A partial result weighs each token by 2^(score - max), with scores in base 2,
+// and `sum` is of those weights. In Partials, `max` is only some integer near
+// the largest score.
 struct alignas(8) SoftmaxState {
   float max = 0;
   float sum = 0;
 };
 
 struct Partials {
-  float* latents = nullptr;  // [capacity, heads, kLatentDim], not normalized.
+  // [capacity, heads, kLatentDim], not normalized, in the order of PartialDim.
+  float* latents = nullptr;
   SoftmaxState* states = nullptr;  // [capacity, heads].
 };
 
+// Which dimension a partial latent has at `index`. Every four are those that
+// one thread holds, which depends on the cache's format.
+KDTREE_PORTABLE inline int PartialDim(KvFormat format, unsigned index) {
+  const int thread = index % 32 / 4;
+  const int nth = index % 4;
+  return index / 32 * 32 + (format == KvFormat::kFp8
+                                ? 2 * thread + nth % 2 + nth / 2 * 16
+                                : thread + nth * 8);
+}
+
 int PartialCapacity(int rows, int tree_rows, int context);
+
+inline int AttendBlocks(const Gpu& gpu) {
+  return std::min(gpu.multiprocessors, int{AttentionPlan::kMostBlocks});
+}
 
 void PlanAttention(Queue& queue, const Batch& batch, const AttentionPlan& plan);
 void AttendSpans(Queue& queue, const MlaAttendParams& params,

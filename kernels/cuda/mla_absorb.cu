@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/math.cuh"
 #include "kernels/cuda/mla.h"
+#include "kernels/cuda/mla_cache.cuh"
 
 namespace kdtree::cuda {
 namespace {
@@ -42,14 +43,11 @@ __device__ void CacheRows(const MlaProjectParams& p, const MlaProjections& in) {
         InverseRms(WarpSum(squares), kLatentDim, kLatentNormEpsilon);
     AwaitPreviousKernel();
     if (row.is_padding()) continue;
-    Bf16* cell = AsBf16(p.cache.data) + p.cache.Offset(p.layer, row.cell);
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      Store(cell + (i * kWarpSize + lane) * 4,
-            PackFour(latent[i] * inverse_rms * UnpackFour(gain[i])));
-    }
-    const float2 rotated = Rotate(key, row.position, turns, p.rotary.amplitude);
-    Store(cell + kLatentDim + lane * 2, PackPair(rotated.x, rotated.y));
+    for (int i = 0; i < kPieces; ++i)
+      latent[i] = latent[i] * inverse_rms * UnpackFour(gain[i]);
+    StoreMlaCell(p.cache, p.layer, row.cell, latent,
+                 Rotate(key, row.position, turns, p.rotary.amplitude));
   }
 }
 

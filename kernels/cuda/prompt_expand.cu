@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/math.cuh"
+#include "kernels/cuda/mla_cache.cuh"
 #include "kernels/cuda/prompt.h"
 
 namespace kdtree::cuda {
@@ -84,8 +85,7 @@ __global__ void GatherKernel(const __grid_constant__ MlaAttendParams p,
     uint4 values = {};
     if (position < job.end) {
       const int cell = p.batch.page_table.Cell(slot, position);
-      values = Load<uint4>(AsBf16(p.cache.data) +
-                           p.cache.Offset(p.layer, cell) + column);
+      values = LoadMlaValues(p.cache, p.layer, cell, column);
     }
     Store(column < kLatentDim
               ? job.piece.latents + Item() * kLatentDim + column

@@ -201,6 +201,19 @@ class Barrier {
         : "memory");
   }
 
+  __device__ __forceinline__ void Send(int block, float4* shared,
+                                       float4 value) {
+    asm volatile(
+        "{ .reg .b32 barrier, to;\n"
+        "mapa.shared::cluster.u32 barrier, %0, %2;\n"
+        "mapa.shared::cluster.u32 to, %1, %2;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+        "[to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(SharedAddress(this)),
+        "r"(SharedAddress(shared)), "r"(block), "f"(value.x), "f"(value.y),
+        "f"(value.z), "f"(value.w)
+        : "memory");
+  }
+
   // Rounds count from 0, and round -1 is over from the start.
   __device__ __forceinline__ void Await(int round_parity) {
     asm volatile(
@@ -327,7 +340,57 @@ __device__ __forceinline__ void Mma(float4& c, uint4 a, uint32_t b0,
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
-// 2^x in one instruction. Results below 2^-126 are zero.
+// The same with FP16 operands.
+__device__ __forceinline__ void MmaHalves(float4& c, uint4 a, uint32_t b0,
+                                          uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// Two FP16 values, the first in the low half. Too large ones saturate.
+__device__ __forceinline__ uint32_t PackHalves(float first, float second) {
+  uint32_t pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;"
+      : "=r"(pair)
+      : "f"(second), "f"(first));
+  return pair;
+}
+
+// Four E4M3 codes, the first in the low byte. Too large values saturate.
+__device__ __forceinline__ uint32_t PackCodes(float4 values) {
+  uint32_t codes;
+  asm("{ .reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(codes)
+      : "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+  return codes;
+}
+
+// Four E4M3 codes as two pairs of FP16, which is exact.
+__device__ __forceinline__ uint2 CodesToHalves(uint32_t codes) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high;\n mov.b32 {low, high}, %2;\n"
+      "cvt.rn.f16x2.e4m3x2 %0, low;\n cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+  return pairs;
+}
+
+// True in one lane. A whole warp calls this. Unlike a test of the lane's index,
+// it tells the compiler that a bulk copy under it needs no loop over the lanes.
+__device__ __forceinline__ bool ElectLane() {
+  uint32_t elected;
+  asm volatile(
+      "{ .reg .pred p;\n elect.sync _|p, 0xFFFFFFFF;\n selp.b32 %0, 1, 0, p; }"
+      : "=r"(elected));
+  return elected != 0;
+}
+
+// 2^x in one instruction, exact for an integer. Results below 2^-126 are zero.
 __device__ __forceinline__ float QuickExp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));

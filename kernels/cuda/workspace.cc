@@ -16,8 +16,9 @@ Workspace::Workspace(const OpLimits& limits, const Gpu& gpu, int ranks,
   zeroed_bytes = lasting.used();
   attention.capacity =
       PartialCapacity(limits.rows, limits.tree_rows, limits.context);
-  attention.item_count = lasting.Take<int32_t>(1);
+  attention.lists = lasting.Take<AttentionItem>(attention.list_room());
   attention.items = lasting.Take<AttentionItem>(attention.capacity);
+  attention.order = lasting.Take<int32_t>(attention.capacity);
   attention.ranges = lasting.Take<PartialRange>(rows);
   blas = lasting.Take<std::byte>(kBlasBytes);
 

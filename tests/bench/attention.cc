@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <numeric>
+#include <random>
+
+#include "kernels/cpu/fp8_cell.h"
 
 namespace kdtree {
 namespace {
@@ -29,6 +32,25 @@ std::vector<Row> Chains(const AttentionOptions& options, int context,
   return rows;
 }
 
+// Noise would not do for codes and scales, so encoded cells are repeated.
+void FillFp8(Backend& backend, const KvPool& pool) {
+  const size_t count = int64_t{pool.layers} * pool.cells;
+  std::vector<Fp8Cell> first(std::min<size_t>(count, 1000));
+  std::mt19937 random(1);
+  std::uniform_real_distribution<float> noise(-1, 1);
+  for (Fp8Cell& cell : first) {
+    float values[kMlaCellDim];
+    std::ranges::generate(values, [&] { return noise(random); });
+    cell = cpu::EncodeCell(values);
+  }
+  auto* cells = reinterpret_cast<Fp8Cell*>(pool.data);
+  backend.Copy(cells, first.data(), first.size() * sizeof(Fp8Cell));
+  for (size_t done = first.size(); done < count; done *= 2) {
+    backend.Copy(cells + done, cells,
+                 std::min(done, count - done) * sizeof(Fp8Cell));
+  }
+}
+
 absl::StatusOr<Figures> TimeContext(Backend& backend,
                                     const AttentionOptions& options,
                                     int context) {
@@ -46,6 +68,7 @@ absl::StatusOr<Figures> TimeContext(Backend& backend,
     FillNoise(backend, values, count * sizeof(Bf16));
     return values;
   };
+  const KvFormat format = options.fp8 ? KvFormat::kFp8 : KvFormat::kReal;
   MlaAttendParams params = {
       .batch = {.size = rows,
                 .tree_rows = rows,
@@ -53,13 +76,16 @@ absl::StatusOr<Figures> TimeContext(Backend& backend,
                 .page_table = {.pages_per_slot = pages_per_slot}},
       .heads = kHeads,
       .scale = 0.1F,
-      .cache = {
-          .layers = layers, .cells = page_cells + rows, .width = kMlaCellDim}};
+      .cache = {.layers = layers,
+                .cells = page_cells + rows,
+                .width = MlaCellWidth(format, sizeof(Bf16)),
+                .format = format}};
   ASSIGN_OR_RETURN(params.batch.rows,
                    arrays.Holding(Chains(options, context, page_cells)));
   ASSIGN_OR_RETURN(params.batch.page_table.pages, arrays.Holding(pages));
   ASSIGN_OR_RETURN(params.queries, noise(size_t{kHeads} * kMlaCellDim * rows));
   ASSIGN_OR_RETURN(params.cache.data, noise(params.cache.Offset(layers, 0)));
+  if (options.fp8) FillFp8(backend, params.cache);
   ASSIGN_OR_RETURN(params.out, noise(size_t{kHeads} * kHeadDim * rows));
   ASSIGN_OR_RETURN(const Real* value_up,
                    noise(size_t{kHeads} * kHeadDim * kLatentDim));
@@ -73,7 +99,7 @@ absl::StatusOr<Figures> TimeContext(Backend& backend,
                      backend.MlaAttend(params);
                    }));
   const double bytes =
-      1.0 * options.streams * context * kMlaCellDim * sizeof(Bf16);
+      1.0 * options.streams * context * params.cache.width * sizeof(Bf16);
   return Figures{{"context", context},
                  {"rows", rows},
                  {"layer_us", seconds * 1e6},

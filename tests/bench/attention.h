@@ -11,6 +11,7 @@ struct AttentionOptions {
   int streams = 1;
   std::vector<int> contexts = {1024, 8192, 131072};
   int rows = 1;  // Of each stream's tree, which is a chain.
+  bool fp8 = false;
 };
 
 // Times MlaAttend for one rank's eight heads, on a cache that is not in L2. The

@@ -94,6 +94,7 @@ void AddBenchmarks(CLI::App& app, Benchmark& chosen) {
           1, kContext);
   AddSize(attention, "--rows", a->rows, "Of each request's tree", 1,
           kBlockSize);
+  attention->add_flag("--fp8", a->fp8, "As with --kv-cache-dtype fp8");
 
   const auto [ops, o] = AddBenchmark(
       app, chosen, "ops", "Each part of a decode step, by itself", DecodeOps);

@@ -103,8 +103,8 @@ def test_salts_keep_tenants_apart(cached, ask, text):
     assert hits == [0, 0, PAGE, PAGE]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_conversation_comes_back_from_the_host(ranks, serve, backend, ask, text):
+@pytest.mark.parametrize(("ranks", "dtype"), [(1, "auto"), (2, "auto"), (2, "fp8")])
+def test_a_conversation_comes_back_from_the_host(ranks, dtype, serve, backend, ask, text):
     """More pages than move in one batch. With two ranks, each process keeps half of each."""
     layout = {"share_gpu": True} if backend.name == "cuda" else {"process_per_rank": True}
     context = 19 * PAGE
@@ -113,6 +113,7 @@ def test_a_conversation_comes_back_from_the_host(ranks, serve, backend, ask, tex
         speculation="tree:7",
         max_model_len=context,
         kv_cache_tokens=context,
+        kv_cache_dtype=dtype,
         kv_offloading_size=0.125,
         max_num_seqs=2,
         tensor_parallel_size=ranks,

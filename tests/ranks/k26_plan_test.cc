@@ -31,6 +31,23 @@ TEST(K26PlanTest, EightCardsHoldTheDrafterAndTheFullContextByDefault) {
             kCardBytes);
 }
 
+TEST(K26PlanTest, Fp8NearlyDoublesTheTokens) {
+  const auto pages = [](KvCacheDtype dtype) -> absl::StatusOr<int> {
+    const EngineOptions options = {.draft_model = "drafter",
+                                   .kv_cache_dtype = dtype};
+    ASSIGN_OR_RETURN(
+        const RankSpec spec,
+        ChooseSpec(options, K26Target(), K26Drafter(), kRankOfEight));
+    ASSIGN_OR_RETURN(const MemoryPlan plan,
+                     FitToDevice(options, RtxPro6000(), spec));
+    std::cout << Describe(plan) << '\n';
+    return plan.pages;
+  };
+  ASSERT_OK_AND_ASSIGN(const int bf16, pages(KvCacheDtype::kAuto));
+  ASSERT_OK_AND_ASSIGN(const int fp8, pages(KvCacheDtype::kFp8));
+  EXPECT_GT(fp8, 1.85 * bf16);
+}
+
 // With random weights and no other rank. The GPU must have no other user.
 TEST(K26PlanTest, OneRankAllocatesWithinThePlan) {
   if (!HasNvidiaDriver()) GTEST_SKIP() << "this machine has no NVIDIA driver";

@@ -70,13 +70,13 @@ TEST_F(FlagsTest, RankFlagsThatDoNotGoTogetherAreRefused) {
 }
 
 TEST_F(FlagsTest, EachFlagSetsItsField) {
-  const auto options = std::get<ServerOptions>(
-      Parse({"--model=.", "--draft-model=..", "--skip-tokenizer-init",
-             "--load-format=dummy", "--device=cpu", "--speculation=tree:64",
-             "--max-model-len=11", "--max-num-seqs=12",
-             "--max-num-batched-tokens=13", "--gpu-memory-utilization=0.5",
-             "--kv-cache-tokens=5000000000", "--served-model-name=kimi",
-             "--host=::1", "--grpc-port=0", "--shutdown-timeout=14"}));
+  const auto options = std::get<ServerOptions>(Parse(
+      {"--model=.", "--draft-model=..", "--skip-tokenizer-init",
+       "--load-format=dummy", "--device=cpu", "--speculation=tree:64",
+       "--max-model-len=11", "--max-num-seqs=12", "--max-num-batched-tokens=13",
+       "--gpu-memory-utilization=0.5", "--kv-cache-tokens=5000000000",
+       "--kv-cache-dtype=fp8", "--served-model-name=kimi", "--host=::1",
+       "--grpc-port=0", "--shutdown-timeout=14"}));
   const EngineOptions& engine = options.engine;
   EXPECT_EQ(engine.model, ".");
   EXPECT_EQ(engine.draft_model, "..");
@@ -89,6 +89,7 @@ TEST_F(FlagsTest, EachFlagSetsItsField) {
   EXPECT_EQ(engine.max_num_batched_tokens, 13);
   EXPECT_EQ(engine.gpu_memory_utilization, 0.5);
   EXPECT_EQ(engine.kv_cache_tokens, 5'000'000'000);
+  EXPECT_EQ(engine.kv_cache_dtype, KvCacheDtype::kFp8);
   EXPECT_EQ(options.served_model_name, "kimi");
   EXPECT_EQ(options.grpc.host, "::1");
   EXPECT_EQ(options.grpc.port, 0);

@@ -1,0 +1,190 @@
+// Brings the tiles of a block's items into shared memory, one after another.
+//
+// All that is to be known of a tile is worked out well ahead, 32 tiles at once,
+// so that the loop over tiles looks nothing up in global memory.
+//
+// The tree mask is a gather: a row's ancestors are loaded to the very places
+// where plain decoding would find them, which gives the same bits.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/math.cuh"
+#include "kernels/cuda/mla.h"
+#include "kernels/cuda/mla_cells.cuh"
+
+namespace kdtree::cuda {
+
+// One tile of an item. Tokens count from the tile's first.
+struct alignas(8) Turn {
+  uint8_t path[kBlockSize];  // The row's, if the tile reaches it.
+  int32_t scratch_cell;      // What the path's indices count from.
+  int32_t cell;              // Of the tile's page.
+  int32_t row;
+  int32_t partial;
+  int32_t item;  // In the block's list.
+  int16_t partial_stride;
+  int8_t rows;     // 0 after the last tile.
+  int8_t tokens;   // That exist.
+  int8_t paged;    // That lie in the page. Negative if the path began earlier.
+  int8_t visible;  // To the first row. Each later row sees one more.
+  bool settled;    // Whether earlier steps wrote all of its cells.
+  bool ends_span;
+  bool ends_item;
+};
+
+template <typename Cell, int kStages>
+struct FeedShared {
+  Tile<Cell> tiles[kStages];
+  Turn turns[2 * kWarpSize];
+  Barrier landed[kStages];
+};
+
+// Turn i uses stage i % kStages. The block has at least a warp for each four.
+template <typename Cell, int kStages>
+class Feed {
+ public:
+  __device__ __forceinline__ Feed(const Batch& batch, const void* cells,
+                                  const AttentionItem* list,
+                                  FeedShared<Cell, kStages>& shared)
+      : batch_(batch),
+        cells_(static_cast<const Cell*>(cells)),
+        list_(list),
+        shared_(shared) {}
+
+  // All threads call this. It fills the stages with what may be read before
+  // AwaitPreviousKernel.
+  __device__ __forceinline__ void Start() const {
+    if (threadIdx.x < kTurns) Describe(threadIdx.x, /*from_item=*/0);
+    if (const unsigned stage = threadIdx.x - kTurns; stage < kStages)
+      shared_.landed[stage].Init(kFours);
+    __syncthreads();
+    if (warp_ < kFours) FillStages(/*settled=*/true);
+    // More would delay the previous kernel's own loads.
+    if (warp_ < kStages || warp_ >= kFanIn) return;
+    if (turn(warp_).paged == kTileTokens && ElectLane())
+      PrefetchToL2(cells_ + turn(warp_).cell, kTileTokens * sizeof(Cell));
+  }
+
+  // The first eight warps call this, which fills the other stages.
+  __device__ __forceinline__ void AwaitInputs() const {
+    AwaitPreviousKernel();
+    FillStages(/*settled=*/false);
+  }
+
+  __device__ const Turn& turn(unsigned index) const {
+    return shared_.turns[index % kTurns];
+  }
+
+  __device__ const Tile<Cell>& tile(unsigned index) const {
+    return shared_.tiles[index % kStages];
+  }
+
+  __device__ __forceinline__ const Tile<Cell>& AwaitTile(unsigned index) const {
+    shared_.landed[index % kStages].Await(index / kStages & 1);
+    return tile(index);
+  }
+
+  // One warp calls this in each turn, once all are done with the turn before.
+  // What it writes is not needed for many turns.
+  __device__ __forceinline__ void LookAhead(unsigned index) const {
+    if (index % kWarpSize > 0 || index == 0) return;
+    const unsigned first = index + kWarpSize;
+    Describe(first + threadIdx.x % kWarpSize, turn(first - 1).item);
+  }
+
+  // kWarps adjacent warps call this. REQUIRES: all are done with the stage.
+  template <int kWarps>
+  __device__ __forceinline__ void Fetch(unsigned index) const {
+    constexpr int kEach = kFours / kWarps;
+    const int first = (warp_ & (kWarps - 1)) * kEach;
+    const int first_cell = turn(index).cell;
+    if (turn(index).paged < 4 * (first + kEach)) {
+#pragma unroll 1
+      for (int i = 0; i < kEach; ++i) Gather(index, first + i);
+    } else if (ElectLane()) {
+#pragma unroll
+      for (int four = first; four < first + kEach; ++four) {
+        shared_.landed[index % kStages].ArriveExpecting(4 * sizeof(Cell));
+        Copy(index, four, 0, cells_ + first_cell + 4 * four, 4);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kTurns = 2 * kWarpSize;
+  static constexpr int kFours = Tile<Cell>::kFours;
+
+  __device__ __forceinline__ void Describe(unsigned index,
+                                           int from_item) const {
+    Turn& turn = shared_.turns[index % kTurns];
+    while (index >= list_[from_item].tiles_after) ++from_item;
+    const AttentionItem item = list_[from_item];
+    turn.item = from_item;
+    turn.rows = item.rows;
+    turn.paged = 0;
+    if (item.rows == 0) return;
+
+    const int position = item.begin + (index - item.tiles_before) * kTileTokens;
+    const auto before = [&](int end) {
+      return max(min(end - position, kTileTokens), -kTileTokens);
+    };
+    const int end = min(position + kTileTokens, item.end);
+    turn.cell =
+        batch_.page_table.Cell(item.slot, min(position, item.paged_end - 1));
+    if (end > item.paged_end) {
+      const Row& row = batch_.rows[item.row];
+      Store(turn.path,
+            uint2{Load<uint32_t>(row.path), Load<uint32_t>(row.path + 4)});
+      turn.scratch_cell = row.cell - row.index;
+    }
+    turn.row = item.row;
+    turn.partial = item.partial;
+    turn.partial_stride = item.partial_stride;
+    turn.tokens = before(end);
+    turn.paged = before(min(end, item.paged_end));
+    turn.visible = before(item.first_row_end);
+    turn.settled = only_trees() && end < item.paged_end;
+    turn.ends_item = end == item.end;
+    turn.ends_span = ((end - item.begin) & (item.span_tokens - 1)) == 0;
+  }
+
+  __device__ __forceinline__ void FillStages(bool settled) const {
+#pragma unroll 1
+    for (int index = 0; index < kStages && turn(index).rows > 0; ++index) {
+      if (turn(index).settled == settled) Fetch<kFours>(index);
+    }
+  }
+
+  // Fetches a four token by token. Past the end the last token is repeated: its
+  // weight will be zero.
+  __device__ __forceinline__ void Gather(unsigned index, int four) const {
+    const Turn& turn = this->turn(index);
+    const int lane = threadIdx.x % kWarpSize;
+    if (turn.rows == 0 || lane >= 4) return;
+    if (lane == 0)
+      shared_.landed[index % kStages].ArriveExpecting(4 * sizeof(Cell));
+    const int token = min(4 * four + lane, turn.tokens - 1);
+    const int cell = token < turn.paged ? turn.cell + token
+                                        : turn.scratch_cell +
+                                              turn.path[token - turn.paged + 1];
+    Copy(index, four, lane, cells_ + cell, 1);
+  }
+
+  __device__ __forceinline__ void Copy(unsigned index, int four, int nth,
+                                       const Cell* from, int count) const {
+    shared_.landed[index % kStages].Copy(
+        &shared_.tiles[index % kStages].fours[four].cells[nth], from,
+        count * sizeof(Cell), CachePolicy(/*read_once=*/only_trees()));
+  }
+
+  __device__ bool only_trees() const { return batch_.size == batch_.tree_rows; }
+
+  const int warp_ = WarpIndex();
+  const Batch& batch_;
+  const Cell* const cells_;
+  const AttentionItem* const list_;
+  FeedShared<Cell, kStages>& shared_;
+};
+
+}  // namespace kdtree::cuda

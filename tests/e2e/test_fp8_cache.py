@@ -1,0 +1,77 @@
+"""--kv-cache-dtype fp8 rounds the cache, and changes nothing else."""
+
+import json
+from statistics import mean
+
+import pytest
+from api import request
+from paths import DRAFT
+
+
+@pytest.fixture(scope="module")
+def fp8(serve):
+    with serve(kv_cache_dtype="fp8", no_enable_prefix_caching=True) as server:
+        yield server.client
+
+
+def next_token_errors(client, exact, texts):
+    """Whether each text keeps its likeliest next token, and how far that one's logprob moves."""
+    requests = [request(text, max_tokens=1, ignore_eos=True, logprobs=5) for text in texts]
+    kept, errors = [], []
+    for asked in requests:
+        (got,), (want,) = (one.generate(asked).logprobs for one in (client, exact))
+        kept.append(got.token_id == want.token_id)
+        top = {rival.token_id: rival.logprob for rival in got.top}
+        errors.append(abs(top[want.token_id] - want.logprob))
+    return kept, errors
+
+
+def describe(kept, errors):
+    return (
+        f"{sum(kept)} of {len(kept)} next tokens are kept; their log-probabilities move by "
+        f"{mean(errors):.2g} on average and {max(errors):.2g} at most"
+    )
+
+
+def test_the_error_on_tiny_kimi_is_small(fp8, off, prompts, baselines, report):
+    texts = [
+        [*off.tokenize(prompt), *baseline.token_ids[:length]]
+        for prompt, baseline in zip(prompts, baselines, strict=True)
+        for length in (0, 48)
+    ]
+    kept, errors = next_token_errors(fp8, off, texts)
+    report(f"tiny-kimi in FP8: {describe(kept, errors)}")
+    assert mean(kept) >= 0.9
+    assert 0 < mean(errors) < 0.05
+
+
+def test_the_error_on_the_golden_checkpoint_is_small(serve, conformance_data, report):
+    golden = conformance_data / "golden/k26-int4"
+    texts = [
+        case["prompt_ids"] + case["greedy_ids"][:length]
+        for case in json.loads((golden / "expected.json").read_text())["cases"]
+        for length in range(24)
+    ]
+    flags = {"model": golden, "skip_tokenizer_init": True}
+    with serve(kv_cache_dtype="fp8", **flags) as rounded, serve(**flags) as exact:
+        kept, errors = next_token_errors(rounded.client, exact.client, texts)
+    report(f"golden checkpoint in FP8: {describe(kept, errors)}")
+    assert mean(kept) >= 0.9
+    assert 0 < mean(errors) < 0.1
+
+
+def test_speculation_in_a_busy_batch_changes_no_token(fp8, serve, prompts, backend):
+    requests = [request(p, max_tokens=backend.answer_tokens, ignore_eos=True) for p in prompts[:16]]
+    with serve(
+        kv_cache_dtype="fp8",
+        draft_model=DRAFT,
+        speculation="tree:16",
+        max_num_seqs=8,
+        max_num_batched_tokens=32,
+    ) as server:
+        answers = server.client.generate_together(requests)
+    assert [answer.token_ids for answer in answers] == [
+        fp8.generate(asked).token_ids for asked in requests
+    ]
+    passes = sum(answer.usage.target_forwards for answer in answers)
+    assert passes < 0.75 * backend.answer_tokens * len(answers), "few drafts were right"
