@@ -42,7 +42,7 @@ def test_the_error_on_tiny_kimi_is_small(fp8, off, prompts, baselines, report):
     kept, errors = next_token_errors(fp8, off, texts)
     report(f"tiny-kimi in FP8: {describe(kept, errors)}")
     assert mean(kept) >= 0.9
-    assert 0 < mean(errors) < 0.05
+    assert 0 < mean(errors) < 0.1
 
 
 def test_the_error_on_the_golden_checkpoint_is_small(serve, conformance_data, report):

@@ -39,7 +39,7 @@ TEST(K26PlanTest, Fp8NearlyDoublesTheTokens) {
         const RankSpec spec,
         ChooseSpec(options, K26Target(), K26Drafter(), kRankOfEight));
     ASSIGN_OR_RETURN(const MemoryPlan plan,
-                     FitToDevice(options, RtxPro6000(), spec));
+                     FitToDevice(options, *ImagineGpu(kCardBytes, 8), spec));
     std::cout << Describe(plan) << '\n';
     return plan.pages;
   };
