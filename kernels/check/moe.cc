@@ -193,6 +193,12 @@ Checks MoeChecks() {
        }},
       {"MoeInPrefill", Size::kQuick,
        [](const Trial& trial) { CheckMoe(trial, {}, kPrefillRows); }},
+      {"MoeWithManyVisitsInPrefill", Size::kSmall,
+       [](const Trial& trial) {
+         CheckMoe(trial, {.hidden = 256, .experts = 4, .width = 256},
+                  kPrefillRows);
+         CheckMoe(trial, {.width = 160, .bias_radius = 8}, kPrefillRows);
+       }},
       {"Moe", Size::kReal,
        [](const Trial& trial) {
          CheckMoe(trial,

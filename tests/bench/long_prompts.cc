@@ -31,15 +31,19 @@ class Timer final : public Listener {
     int cached_tokens = 0;
   };
 
+  void OnAdmission(const Usage& usage) override {
+    const std::lock_guard lock(mutex_);
+    admitted_ = true;
+    times_.cached_tokens = usage.cached_tokens;
+    changed_.notify_one();
+  }
+
   void OnDelta(Delta delta) override {
     const std::lock_guard lock(mutex_);
     double& longest =
         times_.deltas++ == 0 ? times_.first_token : times_.longest_wait;
     longest = std::max(longest, stopwatch_.Lap());
-    if (delta.finish) {
-      times_.cached_tokens = delta.finish->usage.cached_tokens;
-      end_ = absl::OutOfRangeError("a stream ended too soon");
-    }
+    if (delta.finish) end_ = absl::OutOfRangeError("a stream ended too soon");
     changed_.notify_one();
   }
 
@@ -49,17 +53,22 @@ class Timer final : public Listener {
     changed_.notify_one();
   }
 
+  // Waits for admission, and for so many deltas.
   absl::StatusOr<Times> Await(int deltas) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return times_.deltas >= deltas || !end_.ok(); });
-    if (times_.deltas < deltas) return end_;
+    const auto reached = [&] { return admitted_ && times_.deltas >= deltas; };
+    changed_.wait(lock, [&] { return reached() || !end_.ok(); });
+    if (!reached()) return end_;
     return times_;
   }
+
+  RequestId id = 0;
 
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
   Stopwatch stopwatch_;
+  bool admitted_ = false;
   Times times_;
   absl::Status end_;
 };
@@ -76,10 +85,10 @@ class Client {
         std::min(1.0, kCardBytes / static_cast<double>(backend.memory().total));
     ASSIGN_OR_RETURN(RankSpec spec, ChooseSpec(options, K26Target(),
                                                K26Drafter(), kRankOfEight));
+    spec = MakeSpec(layers, spec.limits);
     ASSIGN_OR_RETURN(const MemoryPlan plan,
                      FitToDevice(options, backend, spec));
     spec.limits.pages_per_slot = PagesFor(plan.max_model_len);
-    spec = MakeSpec(layers, spec.limits);
     ASSIGN_OR_RETURN(auto rank, Rank::Load(backend, spec, {}, plan.pages));
     RETURN_IF_ERROR(rank->AddHostTier(PagesFor(host_tokens)));
     Scheduler::Config config = {
@@ -117,15 +126,19 @@ class Client {
       ASSIGN_OR_RETURN(const Timer::Times all, other->Await(so_far.deltas + 1));
       times.longest_wait = std::max(times.longest_wait, all.longest_wait);
     }
+    for (const auto& other : others)
+      engine_->Cancel(other->id, absl::CancelledError());
     return times;
   }
 
-  // Fills the GPU's cache with other prompts.
+  // A request is given pages for its whole prompt at once, so one that fills
+  // the GPU's cache need not be computed.
   absl::Status Evict() {
-    constexpr int kPrompt = 4096;
-    for (int sent = 0; sent < plan_.pages * kPageTokens; sent += kPrompt)
-      RETURN_IF_ERROR(Ask(Extend({}, kPrompt)).status());
-    return absl::OkStatus();
+    const auto timer = Submit(Extend({}, plan_.max_model_len - 1), 1);
+    RETURN_IF_ERROR(timer->Await(0).status());
+    engine_->Cancel(timer->id, absl::CancelledError());
+    // This one is answered after that one's last step.
+    return Ask(Extend({}, 1)).status();
   }
 
  private:
@@ -134,10 +147,10 @@ class Client {
 
   std::shared_ptr<Timer> Submit(Tokens prompt, int max_tokens) {
     auto timer = std::make_shared<Timer>();
-    engine_->Submit({.prompt = std::move(prompt),
-                     .sampling = {.seed = random_()},
-                     .max_tokens = max_tokens},
-                    timer);
+    timer->id = engine_->Submit({.prompt = std::move(prompt),
+                                 .sampling = {.seed = random_()},
+                                 .max_tokens = max_tokens},
+                                timer);
     return timer;
   }
 
@@ -177,7 +190,7 @@ Results Conversation(Backend& backend, const ConversationOptions& options) {
       Client::Start(backend, options.layers,
                     {.max_model_len = room,
                      .kv_cache_tokens = RoundUp(room, kPageTokens)},
-                    /*host_tokens=*/5 * room / 2));
+                    /*host_tokens=*/room + 16384));
   const Tokens past = client.Extend({}, options.tokens);
   const auto turn = [&](int streams = 0) {
     return client.Ask(client.Extend(past, options.turn), streams);
@@ -185,16 +198,14 @@ Results Conversation(Backend& backend, const ConversationOptions& options) {
   ASSIGN_OR_RETURN(const Timer::Times cold, turn());
   ASSIGN_OR_RETURN(const Timer::Times cached, turn());
   RETURN_IF_ERROR(client.Evict());
-  ASSIGN_OR_RETURN(const Timer::Times from_host, turn());
-  RETURN_IF_ERROR(client.Evict());
-  ASSIGN_OR_RETURN(const Timer::Times beside_stream, turn(/*streams=*/1));
+  ASSIGN_OR_RETURN(const Timer::Times from_host, turn(/*streams=*/1));
   return std::vector<Figures>{
       {{"cold_ms", cold.first_token * 1e3},
        {"cached_ms", cached.first_token * 1e3},
        {"from_host_ms", from_host.first_token * 1e3},
-       {"found_tokens", std::min({cached.cached_tokens, from_host.cached_tokens,
-                                  beside_stream.cached_tokens})},
-       {"longest_wait_ms", beside_stream.longest_wait * 1e3}}};
+       {"longest_wait_ms", from_host.longest_wait * 1e3},
+       {"found_tokens",
+        std::min(cached.cached_tokens, from_host.cached_tokens)}}};
 }
 
 }  // namespace kdtree

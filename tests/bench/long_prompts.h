@@ -25,7 +25,7 @@ struct ConversationOptions {
 };
 
 // The time to the first token of a new turn: cold, cached, and from the host's
-// tier. Then the longest wait of a stream while it comes back from there.
+// tier. The last is beside an open stream, whose longest wait is given too.
 Results Conversation(Backend& backend, const ConversationOptions& options);
 
 }  // namespace kdtree

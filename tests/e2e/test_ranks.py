@@ -118,7 +118,7 @@ def test_processes_speculate_on_a_prompt_of_many_frames(
             2, draft_model=DRAFT, speculation="tree:7", max_num_batched_tokens=1024
         ) as two,
     ):
-        prompt = one.client.tokenize("".join(prompts))[:tokens]
+        prompt = one.client.tokenize("".join(prompts * 2))[:tokens]
         assert len(prompt) == tokens
         asked = request(prompt, max_tokens=16, ignore_eos=True, logprobs=5)
         answer = two.client.generate(asked)

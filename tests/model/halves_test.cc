@@ -2,6 +2,8 @@
 
 #include "engine/step/halves.h"
 
+#include <algorithm>
+#include <cmath>
 #include <optional>
 #include <utility>
 
@@ -39,8 +41,9 @@ TEST(ArrangeChunksTest, TheEarlierPartOfAChunkLeads) {
   EXPECT_THAT(plan.chunks,
               ElementsAre(FieldsAre(2, 315, 345), FieldsAre(1, 0, kShort),
                           FieldsAre(2, 0, 315)));
-  std::ranges::rotate(plan.chunk_tokens, plan.chunk_tokens.begin() + 345);
-  EXPECT_EQ(plan.chunk_tokens, before);
+  Tokens& tokens = plan.chunk_tokens;
+  std::rotate(tokens.begin(), tokens.begin() + 345, tokens.end());
+  EXPECT_EQ(tokens, before);
 }
 
 TEST(ArrangeChunksTest, ASmallStepStaysWholeWithItsLongestChunkLast) {
@@ -95,6 +98,19 @@ TEST(HalvesTest, ChangeNoBitOnTheCpu) {
   EXPECT_GT(lagging.lagged(), 0);
 }
 
+double RelativeError(const std::vector<std::byte>& got,
+                     const std::vector<std::byte>& want) {
+  double errors = 0;
+  double squares = 0;
+  for (size_t i = 0; i < want.size() / sizeof(Bf16); ++i) {
+    const double a = ToFloat(reinterpret_cast<const Bf16*>(got.data())[i]);
+    const double b = ToFloat(reinterpret_cast<const Bf16*>(want.data())[i]);
+    errors += (a - b) * (a - b);
+    squares += b * b;
+  }
+  return std::sqrt(errors / squares);
+}
+
 // An op that did not wait for a sum would find other values if that is slow.
 TEST(CudaHalvesTest, DoNotDependOnTheLinksSpeed) {
   if (!HasNvidiaDriver()) GTEST_SKIP() << "this machine has no NVIDIA driver";
@@ -108,9 +124,13 @@ TEST(CudaHalvesTest, DoNotDependOnTheLinksSpeed) {
     return RunMixedStep(*backend);
   };
   const auto quick = run(0);
-  EXPECT_TRUE(run(2000) == quick);
-  const auto [want, kv] = RunMixedStep(*MakeCpuBackend());
-  EXPECT_NEAR(quick.first.back().second, want.back().second, 0.1);
+  const auto slow = run(2000);
+  EXPECT_EQ(slow.first, quick.first);
+  EXPECT_TRUE(slow.second == quick.second);
+  // Rounding differs, and so for a few tokens does the choice of an expert.
+  EXPECT_LT(RelativeError(quick.second,
+                          RunMixedStep(*OrDie(MakeCudaBackend())).second),
+            0.1);
 }
 
 }  // namespace

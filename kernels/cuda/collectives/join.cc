@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <ranges>
 #include <set>
 #include <utility>
 #include <vector>
@@ -52,11 +51,12 @@ class Router final : public GpuCollective {
 
   // From the largest sum that was timed, whose values were twice as wide.
   double LagSeconds(int rows) const override {
-    for (const Timing& timing : timings_ | std::views::reverse) {
+    double seconds = 0;
+    for (const Timing& timing : timings_) {
       if (timing.nccl != Timing::kUntimed)
-        return timing.nccl * 1e-6 * rows / timing.rows / 2;
+        seconds = timing.nccl * 1e-6 * rows / timing.rows / 2;
     }
-    return 0;
+    return seconds;
   }
 
   // Our gather loads the links as a one-shot sum of as many bytes does.
