@@ -237,13 +237,12 @@ __global__ void __launch_bounds__(kThreads, 2)
       const uint4* inputs = ring.Await(panel);
       const auto* later = panels_at(strip, panel + 1);
       if (threadIdx.x % kWarpSize == 0) {
-        const auto* ahead =
-            true ? later : panels_at(strip + kBlockStrips, panel);
-        if (kHalf == Half::kDown)
-          PrefetchToL2(ahead, kWarpStrips * sizeof(*later));
-        else
+        if (kHalf == Half::kDown) {
+          PrefetchToL2(later, kWarpStrips * sizeof(*later));
+        } else {
           for (int s = 0; s < kWarpStrips; ++s)
             PrefetchToL2(later + s * apart, sizeof(*later));
+        }
       }
 #pragma unroll 1
       for (int group = 0; group < kPanelGroups; ++group) {
