@@ -58,6 +58,8 @@ absl::StatusOr<Setup> DescribeSetup(const EngineOptions& options) {
                  {"--max-num-seqs", absl::StrCat(options.max_num_seqs)},
                  {"--max-num-batched-tokens",
                   absl::StrCat(options.max_num_batched_tokens)},
+                 {"--decode-context-parallel-size",
+                  absl::StrCat(options.decode_context_parallel_size)},
                  {"--nnodes", absl::StrCat(options.nnodes)}};
   if (options.speculation) {
     setup["the tree budget of --speculation"] =

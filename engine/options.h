@@ -42,6 +42,7 @@ struct EngineOptions {
   std::optional<double> kv_offloading_size;  // GiB. Default: see PlanHostPages.
 
   std::optional<int> tensor_parallel_size;  // Default: see ChooseRanks.
+  int decode_context_parallel_size = 1;     // 1, or as many as the ranks.
   int nnodes = 1;
   bool share_gpu = false;
   bool disable_custom_all_reduce = false;

@@ -27,6 +27,11 @@ absl::Status CheckRanks(int ranks, const EngineOptions& options,
     return absl::InvalidArgumentError(
         absl::StrCat("it must be a multiple of --nnodes ", options.nnodes));
   }
+  if (const int size = options.decode_context_parallel_size;
+      size != 1 && size != ranks) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--decode-context-parallel-size must be the same or 1, not ", size));
+  }
   if (gpus > 0 && !options.share_gpu && ranks / options.nnodes > gpus) {
     return absl::InvalidArgumentError(absl::StrCat("this machine would need ",
                                                    ranks / options.nnodes,

@@ -74,8 +74,10 @@ absl::StatusOr<RankFindings> CheckAlone(const EngineOptions& options,
 
 Outcome CheckTogether(const absl::StatusOr<std::unique_ptr<Backend>>& backend,
                       const Peers& peers, std::string& links) {
+  OpLimits limits = check::kRealLimits;
+  limits.kv_ranks = peers.ranks();
   const absl::Status ready =
-      backend.ok() ? (*backend)->Reserve(check::kRealLimits) : backend.status();
+      backend.ok() ? (*backend)->Reserve(limits) : backend.status();
   if (!ready.ok())
     return {kTogether, /*misses=*/1, std::string(ready.message())};
   links = (*backend)->DescribeLinks();

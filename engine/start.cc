@@ -322,7 +322,8 @@ absl::StatusOr<RankSpec> ChooseSpec(const EngineOptions& options,
                   .limits = limits,
                   .kv_format = options.kv_cache_dtype == KvCacheDtype::kFp8
                                    ? KvFormat::kFp8
-                                   : KvFormat::kReal};
+                                   : KvFormat::kReal,
+                  .deals_kv = options.decode_context_parallel_size > 1};
 }
 
 absl::StatusOr<MemoryPlan> FitToDevice(const EngineOptions& options,

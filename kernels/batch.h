@@ -114,6 +114,35 @@ struct PageTable {
 // that compute with a cell care.
 enum class KvFormat : uint8_t { kReal, kFp8 };
 
+// Which cells one rank holds. Those of the pages may be dealt out in turn, so
+// that it has every position that leaves `rank` when divided by `ranks`. Every
+// rank has every scratch cell: any of them may have to keep an accepted row.
+struct KvShare {
+  int rank = 0;
+  int ranks = 1;        // A power of two that divides kPageTokens.
+  int dealt_cells = 0;  // Those of the pages, or none.
+
+  KDTREE_PORTABLE bool is_dealt() const { return ranks > 1; }
+  KDTREE_PORTABLE int page_cells() const { return kPageTokens / ranks; }
+
+  KDTREE_PORTABLE bool Owns(int position) const {
+    return (position & (ranks - 1)) == rank;
+  }
+  KDTREE_PORTABLE int CountBefore(int position) const {
+    return CeilDiv(position - rank, ranks);
+  }
+
+  KDTREE_PORTABLE bool Holds(int cell) const {
+    return cell >= dealt_cells || Owns(cell);
+  }
+  // Where in the pool a cell lies, if it is held.
+  KDTREE_PORTABLE int Place(int cell) const {
+    if (!is_dealt()) return cell;
+    return cell < dealt_cells ? cell / ranks
+                              : cell - dealt_cells + dealt_cells / ranks;
+  }
+};
+
 // The cells of the pages, then one scratch cell for each tree row.
 struct KvPool {
   Real* data = nullptr;  // [layers, cells, width].
@@ -121,9 +150,10 @@ struct KvPool {
   int cells = 0;
   int width = 0;
   KvFormat format = KvFormat::kReal;
+  KvShare share;  // Only the latent cache is ever dealt out.
 
-  KDTREE_PORTABLE int64_t Offset(int layer, int cell) const {
-    return (int64_t{layer} * cells + cell) * width;
+  KDTREE_PORTABLE int64_t Offset(int layer, int place) const {
+    return (int64_t{layer} * cells + place) * width;
   }
 };
 

@@ -14,6 +14,7 @@ struct OpLimits {
   int hidden = 0;
   int linear_outputs = 0;  // Rows of any matrix but the LM head.
   int heads = 0;
+  int kv_ranks = 1;    // Over which the latent cache is dealt out.
   int query_rank = 0;  // MlaWeights::query_rank().
   int mlp_width = 0;   // Dense, shared or the drafter's.
   int experts = 0;

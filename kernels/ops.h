@@ -159,7 +159,7 @@ struct MlaWeights {
 
 // Writes each row's latent and rotated key to its cell, and its queries in
 // absorbed form; those of batch.chunks in any form that MlaAttend expects.
-// Rotation pairs elements 2i and 2i + 1.
+// Rotation pairs elements 2i and 2i + 1. A cell that is not held is left out.
 struct MlaProjectParams {
   const Real* x = nullptr;  // [batch.size, hidden].
   Batch batch;
@@ -174,6 +174,10 @@ struct MlaProjectParams {
 // position - depth, then the cells of the rows on its path below the root.
 // Padding gives zeros. REQUIRES: PlanAttention has run for this batch, whose
 // cells are as PackRows leaves them.
+//
+// Over a cache that is dealt out, this is collective. Each rank attends for the
+// heads of all over the positions that it owns, and a head's results are merged
+// by their weights in rank order.
 struct MlaAttendParams {
   const Real* queries = nullptr;  // [batch.size, heads, kMlaCellDim].
   Batch batch;
@@ -373,14 +377,15 @@ struct MovePagesParams {
   KvPool pool;
   int32_t pages[kMostPages] = {};
   int count = 0;
-  int part_cells = kPageTokens;  // Divides a page.
+  int part_cells = kPageTokens;  // Divides the pool's share of a page.
   int first_part = 0;
   int parts = 1;
   Real* packed = nullptr;  // [parts, count, layers, part_cells, width].
   bool to_pool = false;
 
   KDTREE_PORTABLE int FirstCell(int index, int part) const {
-    return pages[index] * kPageTokens + (first_part + part) * part_cells;
+    return pages[index] * pool.share.page_cells() +
+           (first_part + part) * part_cells;
   }
 };
 
@@ -405,7 +410,7 @@ class Ops {
   virtual void CatchUp() {}
 
   // Kimi. PlanAttention divides a batch's attention once, for all layers.
-  virtual void PlanAttention(const Batch& batch) = 0;
+  virtual void PlanAttention(const Batch& batch, const KvShare& share) = 0;
   virtual void MlaProject(const MlaProjectParams& params) = 0;
   virtual void MlaAttend(const MlaAttendParams& params) = 0;
   virtual void Moe(const MoeParams& params) = 0;

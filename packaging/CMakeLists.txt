@@ -60,7 +60,7 @@ set(CPACK_DEBIAN_PACKAGE_SUGGESTS
 if(KDTREE_CUDA)
   # Not required, because CUDA need not come from packages.
   set(CPACK_DEBIAN_PACKAGE_RECOMMENDS
-      "libcublas-${CUDAToolkit_VERSION_MAJOR}-${CUDAToolkit_VERSION_MINOR}, libnccl2")
+      "libcublas-${CUDAToolkit_VERSION_MAJOR}-${CUDAToolkit_VERSION_MINOR}, libnccl2 (>= 2.28)")
 endif()
 set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA
     ${CMAKE_CURRENT_SOURCE_DIR}/postinst ${CMAKE_CURRENT_SOURCE_DIR}/postrm

@@ -65,10 +65,10 @@ run_tests() {
   sanitize memcheck 'Cuda/OpsTest.*:Cuda/SmallShapeTest.*'
   sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*'
   e2e speculation 'test_speculation'
-  e2e server 'not test_speculation and not test_ranks and not test_supervision'
+  e2e server 'not test_speculation and not test_ranks and not test_supervision and not test_dealt_cache'
   wait
   # Processes that spin on a shared GPU would starve the other tests.
-  e2e ranks 'test_ranks or test_supervision'
+  e2e ranks 'test_ranks or test_supervision or test_dealt_cache'
   wait
   # Their ranks spin, and their waits are short, so they need the GPU to themselves.
   start all-reduce "$build/test-bin/collectives_test" --gtest_filter='ChurnTest.*:AbsentRankTest.*'
@@ -100,6 +100,7 @@ run_benchmarks() {
   if [[ -d $tokenizer ]]; then bench constrained-kimi constrained --tokenizer "$tokenizer"; fi
   bench attention-fp8 attention --fp8
   bench attention-tree attention --rows 8
+  bench attention-dealt --link none attention --dealt
   bench prefill-pcie --link pcie prefill --tokens 8192
 }
 

@@ -204,6 +204,11 @@ void AddRankFlags(CLI::App& app, EngineOptions& engine, RankOptions& ranks) {
   app.add_option("--tensor-parallel-size", engine.tensor_parallel_size,
                  "1, 2, 4, 8 or 16. Default: the most that the model and the "
                  "GPUs allow; on the CPU, one for each machine");
+  app.add_option(
+         "--decode-context-parallel-size", engine.decode_context_parallel_size,
+         "1, or the tensor-parallel size: deals the latent cache out over "
+         "the ranks, for more tokens and slower steps. Default: 1")
+      ->check(AtLeast(1));
   app.add_flag("--disable-custom-all-reduce", engine.disable_custom_all_reduce,
                "Leave every sum over GPUs to NCCL");
   AddTimeout(app, "--step-timeout", engine.step_timeout,

@@ -51,7 +51,8 @@ void RunKimi(std::span<const Pass> passes, const KimiWeights& w, KvPool cache,
     const KimiLayer& layer = w.layers[i];
     for (const Pass& pass : passes) {
       // A back end keeps one plan, which a lone pass can use for all layers.
-      if (i == 0 || passes.size() > 1) pass.ops.PlanAttention(pass.batch);
+      if (i == 0 || passes.size() > 1)
+        pass.ops.PlanAttention(pass.batch, cache.share);
       Attention(pass, w, cache, i);
       pass.AddToResidual(layer.ffn_norm);
     }

@@ -82,14 +82,17 @@ std::vector<HostTier::Shelf> HostTier::Shelves(const Backend& backend,
                                                const RequestState& state,
                                                Shard shard) {
   CHECK(kPageTokens % shard.ranks == 0);
+  const KvPool& latent = state.target_kv;
   std::vector<Shelf> shelves = {
-      {.pool = state.target_kv, .parts = shard.ranks, .part = shard.rank}};
+      latent.share.is_dealt()
+          ? Shelf{.pool = latent}
+          : Shelf{.pool = latent, .parts = shard.ranks, .part = shard.rank}};
   if (state.draft_kv.layers > 0) shelves.push_back({.pool = state.draft_kv});
   size_t offset = 0;
   for (Shelf& shelf : shelves) {
     shelf.offset = offset;
     shelf.bytes = backend.real_size() * shelf.pool.layers * shelf.pool.width *
-                  kPageTokens / shelf.parts;
+                  shelf.pool.share.page_cells() / shelf.parts;
     offset += shelf.bytes;
   }
   return shelves;
@@ -101,7 +104,7 @@ MovePagesParams HostTier::BatchOf(const Shelf& shelf,
   MovePagesParams batch = {
       .pool = shelf.pool,
       .count = static_cast<int>(std::min(moves.size(), kBatch)),
-      .part_cells = kPageTokens / shelf.parts};
+      .part_cells = shelf.pool.share.page_cells() / shelf.parts};
   for (int i = 0; i < batch.count; ++i) batch.pages[i] = moves[i].page;
   return batch;
 }

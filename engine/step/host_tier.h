@@ -16,7 +16,8 @@ namespace kdtree {
 // The drafter's KV differs by rank, so each keeps its own. The latent is the
 // same on all, so each keeps a few tokens of every page, and they gather the
 // rest when it comes back. The latent is thus held once, and yet no rank
-// touches another's host memory: they may be on different machines.
+// touches another's host memory: they may be on different machines. A latent
+// cache that is dealt out has nothing to gather.
 class HostTier {
  public:
   static size_t PageBytes(const Backend& backend, const RequestState& state,

@@ -46,6 +46,7 @@ OpLimits FindOpLimits(const RankSpec& spec, const Layout& layout) {
       .context = step.pages_per_slot * kPageTokens + kBlockSize,
       .hidden = spec.target.hidden_size,
       .heads = layout.kimi.layers[0].attention.heads,
+      .kv_ranks = spec.deals_kv ? spec.shard.ranks : 1,
       .query_rank = layout.kimi.layers[0].attention.query_rank(),
       .vocabulary = layout.kimi.vocabulary.lm_head.rows};
   for (const KimiLayer& layer : layout.kimi.layers) {
@@ -65,23 +66,26 @@ RequestState TakeState(Arena& arena, size_t real_size, const RankSpec& spec,
                        const Layout& layout, int pages) {
   const StepLimits& limits = spec.limits;
   const int page_cells = pages * kPageTokens;
-  const int cells = page_cells + limits.tree_rows;
   const int tokens = layout.op_limits.vocabulary;
-  const auto pool = [&](int layers, int width, KvFormat format) -> KvPool {
+  const auto pool = [&](int layers, int width, KvFormat format,
+                        KvShare share) -> KvPool {
+    const int cells = share.Place(page_cells + limits.tree_rows);
     return {
         .data = arena.Take<Real>(int64_t{layers} * cells * width, real_size),
         .layers = layers,
         .cells = cells,
         .width = width,
-        .format = format};
+        .format = format,
+        .share = share};
   };
+  const KvShare dealt = {spec.shard.rank, spec.shard.ranks, page_cells};
   return {
-      .target_kv =
-          pool(spec.target.num_hidden_layers,
-               MlaCellWidth(spec.kv_format, real_size), spec.kv_format),
+      .target_kv = pool(spec.target.num_hidden_layers,
+                        MlaCellWidth(spec.kv_format, real_size), spec.kv_format,
+                        spec.deals_kv ? dealt : KvShare{}),
       .draft_kv = spec.draft ? pool(spec.draft->num_hidden_layers,
                                     layout.dflash->kv_heads * 2 * kHeadDim,
-                                    KvFormat::kReal)
+                                    KvFormat::kReal, KvShare{})
                              : KvPool{},
       .first_scratch_cell = page_cells,
       .page_table = {arena.Take<int32_t>(int64_t{limits.slots} *

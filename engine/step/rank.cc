@@ -20,7 +20,7 @@ namespace kdtree {
 namespace {
 
 absl::Status CheckSpec(const RankSpec& spec) {
-  const auto& [target, draft, shard, limits, kv_format] = spec;
+  const auto& [target, draft, shard, limits, kv_format, deals_kv] = spec;
   if (shard.ranks < 1 || shard.ranks > kMaxRanks) {
     return absl::InvalidArgumentError(absl::StrCat(
         "there must be 1 to ", kMaxRanks, " ranks, not ", shard.ranks));
@@ -69,7 +69,8 @@ absl::StatusOr<RankMemory> Rank::Measure(const Backend& backend,
       {StagingBytes(layout.kimi_manifest), StagingBytes(layout.dflash_manifest),
        HostTier::StagingBytes(backend, layout.state, spec.shard)});
   const auto page_bytes = [&](const KvPool& pool) {
-    return backend.real_size() * pool.layers * pool.width * kPageTokens;
+    return backend.real_size() * pool.layers * pool.width *
+           pool.share.page_cells();
   };
   return RankMemory{
       .weights = weights,

@@ -16,6 +16,7 @@ struct RankSpec {
   Shard shard;
   StepLimits limits;
   KvFormat kv_format = KvFormat::kReal;  // Of the target's cache.
+  bool deals_kv = false;  // Whether that is dealt out over the ranks.
 };
 
 }  // namespace kdtree

@@ -58,8 +58,10 @@ inline constexpr OpLimits kRealLimits = {.rows = 1024,
 
 Checks AllChecks();
 
-// Collective, on joined back ends with kRealLimits reserved.
+// Collective, on joined back ends with kRealLimits reserved for `ranks` as its
+// kv_ranks. The first includes the second.
 void CheckAcrossRanks(const Trial& trial, int rank, int ranks);
+void CheckDealtAttention(const Trial& trial, int rank, int ranks);
 
 // The parts of AllChecks, each from the file of that name.
 Checks DenseChecks();

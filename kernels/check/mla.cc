@@ -169,7 +169,7 @@ std::vector<float> Attend(const Trial& trial, const Attention& a,
       .cache = a.pool.Upload(rig),
       .layer = a.layer,
       .value_up = rig.RandomMatrix(a.heads * kHeadDim, kLatentDim)};
-  trial.backend().PlanAttention(batch);
+  trial.backend().PlanAttention(batch, params.cache.share);
   // Only a GPU has a plan to reuse, and the reference is slow.
   std::vector<std::vector<float>> layers(trial.backend().name() == "cpu" ? 1
                                                                          : 2);

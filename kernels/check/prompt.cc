@@ -2,11 +2,13 @@
 // passes between the two is then the back end's own affair.
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "kernels/check/checks.h"
 #include "kernels/check/compare.h"
 #include "kernels/check/scene.h"
+#include "kernels/cpu/vectors.h"
 
 namespace kdtree::check {
 namespace {
@@ -22,17 +24,28 @@ struct PromptCase {
 };
 
 // Holds what precedes each segment. Every other cell is NaN.
-HostPool PoolBefore(const Scene& scene, KvFormat format) {
-  HostPool pool(1, scene.first_cell, scene.end_cell, kMlaCellDim, format);
+KvPool PoolBefore(Rig& rig, const Scene& scene, KvFormat format,
+                  KvShare share) {
+  if (share.is_dealt()) share.dealt_cells = scene.first_scratch_cell;
+  HostPool pool(1, share.Place(scene.first_cell), share.Place(scene.end_cell),
+                kMlaCellDim, format);
   for (const Row& row : scene.rows) {
     if (row.is_padding() || row.index > 0) continue;
-    for (int position = 0; position < row.position; ++position)
-      pool.Randomize(0, scene.Cell(row.slot, position));
+    for (int position = share.rank; position < row.position;
+         position += share.ranks) {
+      const int cell = scene.Cell(row.slot, position);
+      std::ranges::copy(RandomValues(kMlaCellDim, uint64_t{1} << 32 | cell),
+                        pool.cell(0, share.Place(cell)).begin());
+    }
   }
-  return pool;
+  KvPool uploaded = pool.Upload(rig);
+  uploaded.share = share;
+  return uploaded;
 }
 
-std::vector<float> ProjectAndAttend(const Trial& trial, const PromptCase& c) {
+// Ranks differ in their queries.
+std::vector<float> ProjectAndAttend(const Trial& trial, const PromptCase& c,
+                                    int rank = 0, KvShare share = {}) {
   Rig rig(trial);
   const Scene scene(c.layout);
   std::vector<Chunk> chunks;
@@ -51,12 +64,15 @@ std::vector<float> ProjectAndAttend(const Trial& trial, const PromptCase& c) {
                   .down = rig.RandomMatrix(kQueryRank + kMlaCellDim, kHidden),
                   .query_norm = rig.RandomNorm(kQueryRank).weight,
                   .latent_norm = rig.RandomNorm(kLatentDim).weight,
-                  .query_up = rig.RandomMatrix(c.heads * kQueryDim, kQueryRank),
+                  .query_up = cpu::HeadOf(
+                      rig.RandomMatrix((rank + 1) * c.heads * kQueryDim,
+                                       kQueryRank),
+                      rank, rank + 1),
                   .key_up = {rig.RandomBf16(c.heads * kLatentDim * kHeadDim,
                                             /*radius=*/0.0625F),
                              c.heads * kLatentDim, kHeadDim}},
       .rotary = rig.RandomRotary(kRopeDim / 2, /*amplitude=*/1.125F),
-      .cache = PoolBefore(scene, c.format).Upload(rig),
+      .cache = PoolBefore(rig, scene, c.format, share),
       .queries = rig.PoisonedReals(heads * kMlaCellDim)};
   const MlaAttendParams attend = {
       .queries = project.queries,
@@ -67,9 +83,16 @@ std::vector<float> ProjectAndAttend(const Trial& trial, const PromptCase& c) {
       .value_up = rig.RandomMatrix(c.heads * kHeadDim, kLatentDim),
       .out = rig.PoisonedReals(heads * kHeadDim),
       .key_up = project.weights.key_up};
-  rig.backend().PlanAttention(batch);
+  // Ranks that share a GPU must not allocate or free beside a collective.
+  const auto await_peers = [&] {
+    if (share.is_dealt()) trial.Expect(rig.backend().AwaitPeers());
+  };
+  await_peers();
+  rig.backend().PlanAttention(batch, project.cache.share);
   rig.backend().MlaProject(project);
   rig.backend().MlaAttend(attend);
+  trial.Expect(rig.backend().Finish());
+  await_peers();
   return rig.DownloadReals(attend.out, heads * kHeadDim);
 }
 
@@ -91,6 +114,33 @@ void CheckPrompts(const Trial& trial, const std::vector<PromptCase>& cases) {
 
 }  // namespace
 
+// Against the same back end with the whole cache, which the other checks hold
+// to the reference.
+void CheckDealtAttention(const Trial& trial, int rank, int ranks) {
+  const TreeShape chain = {251, {-1, 0, 1, 2, 3, 4, 5, 6}};
+  const std::pair<const char*, PromptCase> cases[] = {
+      {"empty shares", {2, {{{0}, RandomTree(1, 9)}, 2, {{0, 3}}}}},
+      {"plain", {8, {.trees = {{2500}, {31}, {256}}}}},
+      {"trees", {8, {{chain, RandomTree(1021, 17)}, 1, {{120, 17}}}}},
+      {"huge scores", {1, {.trees = {RandomTree(300, 5)}}, /*scale=*/8}},
+      {"two rounds", {1, {.trees = std::vector(33, RandomTree(30, 8))}}},
+      {"both forms", {2, {{chain}, 2, {{7, 9}, {333, 300}}}}},
+      {"far cells", {1, {{chain}, 0, {{3, 260}}, kFarCell * ranks}}}};
+  for (auto [name, c] : cases) {
+    for (const KvFormat format : {KvFormat::kReal, KvFormat::kFp8}) {
+      c.format = format;
+      const Trial about = trial.About(absl::StrFormat(
+          "dealt out, %s%s", name, format == KvFormat::kFp8 ? ", FP8" : ""));
+      const std::vector<float> want = ProjectAndAttend(about, c, rank);
+      // Each side rounds the probabilities, the mixed latent and the output,
+      // and one rounds what it sends.
+      about.Expect(AllClose(ProjectAndAttend(about, c, rank, {rank, ranks}),
+                            want, kHeadDim,
+                            ToleranceFor(trial.backend(), /*roundings=*/7)));
+    }
+  }
+}
+
 Checks PromptChecks() {
   return {
       {"MlaOfPrompts", Size::kQuick,
@@ -99,10 +149,16 @@ Checks PromptChecks() {
        }},
       {"MlaOfPromptsInPrefill", Size::kSmall,
        [](const Trial& trial) {
+         CheckPrompts(trial,
+                      {{2, {{RandomTree(90, 5)}, 2, {{7, 9}, {333, 300}}}}});
+       }},
+      {"MlaOfPromptsInPrefillToFarCells", Size::kSmall,
+       [](const Trial& trial) {
          CheckPrompts(
              trial,
-             {{2, {{RandomTree(90, 5)}, 2, {{7, 9}, {333, 300}}}},
-              {1, {.chunks = {{0, 257}}, .first_cell = kFarCell}, 0.5F}});
+             {{1, {.chunks = {{0, 257}}, .first_cell = kFarCell}, 0.5F},
+              {.layout = {{RandomTree(400, 5)}, 0, {{333, 300}}, kFarCell},
+               .format = KvFormat::kFp8}});
        }},
       {"MlaOfPromptsInFp8", Size::kSmall,
        [](const Trial& trial) {

@@ -47,6 +47,7 @@ void CheckAcrossRanks(const Trial& trial, int rank, int ranks) {
               ranks);
   CheckAdjusted(trial, /*tokens=*/32 * ranks, /*masked=*/true, rank, ranks);
   CheckCandidates(trial, kTokens, {64, 0, 3}, rank, ranks);
+  CheckDealtAttention(trial, rank, ranks);
 }
 
 }  // namespace kdtree::check

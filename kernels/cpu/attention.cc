@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <limits>
 #include <numbers>
 #include <numeric>
 #include <utility>
@@ -46,12 +47,30 @@ void NormalizeAndRotate(const Norm& norm, const Rotary& rotary, int position,
   }
 }
 
-// The cells of a slot's first `count` positions.
+// The cells of those of a slot's first `count` positions that this rank owns.
 Cells PagedCells(const KvPool& pool, int layer, const PageTable& table,
                  int slot, int count) {
-  Cells cells(count);
-  for (int position = 0; position < count; ++position) {
-    cells[position] = CellOf(pool, layer, table.Cell(slot, position));
+  const KvShare& share = pool.share;
+  Cells cells;
+  for (int position = share.rank; position < count; position += share.ranks) {
+    cells.push_back(
+        CellOf(pool, layer, share.Place(table.Cell(slot, position))));
+  }
+  return cells;
+}
+
+// The cells that row `r` sees, as far as this rank owns their positions.
+Cells SeenCells(const MlaAttendParams& params, int r) {
+  const KvPool& cache = params.cache;
+  const Row* rows = params.batch.rows;
+  const Row& row = rows[r];
+  Cells cells = PagedCells(cache, params.layer, params.batch.page_table,
+                           row.slot, row.position - row.depth + 1);
+  for (int depth = 1; depth <= row.depth; ++depth) {
+    const Row& ancestor = rows[r - row.index + row.path[depth]];
+    if (!cache.share.Owns(ancestor.position)) continue;
+    cells.push_back(
+        CellOf(cache, params.layer, cache.share.Place(ancestor.cell)));
   }
   return cells;
 }
@@ -62,11 +81,14 @@ struct Field {
   int size = 0;
 };
 
-void Softmax(Vector& scores) {
+// Returns the logarithm of the sum of the scores' exponentials.
+double Softmax(Vector& scores) {
+  if (scores.empty()) return -std::numeric_limits<double>::infinity();
   const float peak = std::ranges::max(scores);
   for (float& score : scores) score = std::exp(score - peak);
   const double total = std::accumulate(scores.begin(), scores.end(), 0.0);
   for (float& score : scores) score /= static_cast<float>(total);
+  return peak + std::log(total);
 }
 
 void WriteMlaCell(const float* values, KvFormat format, float* cell) {
@@ -77,10 +99,15 @@ void WriteMlaCell(const float* values, KvFormat format, float* cell) {
   }
 }
 
+struct Attended {
+  Vectors mixes;
+  std::vector<double> log_sums;  // What Softmax returned.
+};
+
 // softmax(scale * query . keys) values, for each of several adjacent queries.
 // They visit a cell together, so that it is fetched once.
-Vectors Attend(const float* queries, int heads, const Cells& cells, Field key,
-               Field value, float scale, KvFormat format = KvFormat::kReal) {
+Attended Attend(const float* queries, int heads, const Cells& cells, Field key,
+                Field value, float scale, KvFormat format = KvFormat::kReal) {
   float decoded[kMlaCellDim];
   const auto read = [&](size_t i) -> const float* {
     if (format == KvFormat::kReal) return cells[i];
@@ -95,7 +122,8 @@ Vectors Attend(const float* queries, int heads, const Cells& cells, Field key,
           scale * Dot(queries + head * key.size, cell + key.offset, key.size);
     }
   }
-  std::ranges::for_each(scores, Softmax);
+  std::vector<double> log_sums(heads);
+  std::ranges::transform(scores, log_sums.begin(), Softmax);
   Vectors mixes(heads, Vector(value.size));
   for (size_t i = 0; i < cells.size(); ++i) {
     const float* cell = read(i);
@@ -104,7 +132,13 @@ Vectors Attend(const float* queries, int heads, const Cells& cells, Field key,
                 value.size);
     }
   }
-  return mixes;
+  return {std::move(mixes), std::move(log_sums)};
+}
+
+Attended AttendToLatents(const MlaAttendParams& params, int r,
+                         const float* queries, int heads) {
+  return Attend(queries, heads, SeenCells(params, r), /*key=*/{0, kMlaCellDim},
+                /*value=*/{0, kLatentDim}, params.scale, params.cache.format);
 }
 
 // Calls `attend(i)` for each index into `rows`, on threads if their contexts
@@ -117,6 +151,86 @@ void ForEachRow(const Batch& batch, const std::vector<int>& rows, size_t width,
   ParallelRanges(rows.size(), longest * width, [&](size_t first, size_t end) {
     for (size_t i = first; i < end; ++i) attend(i);
   });
+}
+
+// One head's result over one rank's share of a context.
+struct Partial {
+  float latent[kLatentDim];
+  double log_sum;
+};
+
+// Of the ranks' partial results, which lie `stride` apart.
+Vector Merge(const Partial* first, size_t stride, int ranks) {
+  double peak = first->log_sum;
+  for (int rank = 0; rank < ranks; ++rank)
+    peak = std::max(peak, first[rank * stride].log_sum);
+  Vector weights(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    weights[rank] = static_cast<float>(first[rank * stride].log_sum - peak);
+  Softmax(weights);
+  Vector latent(kLatentDim);
+  for (int rank = 0; rank < ranks; ++rank) {
+    AddScaled(first[rank * stride].latent, weights[rank], latent.data(),
+              kLatentDim);
+  }
+  return latent;
+}
+
+// These two return the mixed latents of `rows`, by head and then row.
+std::vector<Vectors> AttendWhole(const MlaAttendParams& params,
+                                 const std::vector<int>& rows) {
+  const size_t heads = params.heads;
+  std::vector<Vectors> latents(heads, Vectors(rows.size()));
+  ForEachRow(params.batch, rows, 2 * heads * kMlaCellDim, [&](size_t i) {
+    Attended own = AttendToLatents(
+        params, rows[i], Floats(params.queries) + rows[i] * heads * kMlaCellDim,
+        params.heads);
+    for (size_t head = 0; head < heads; ++head)
+      latents[head][i] = std::move(own.mixes[head]);
+  });
+  return latents;
+}
+
+std::vector<Vectors> AttendDealt(Collective& collective,
+                                 const MlaAttendParams& params,
+                                 const std::vector<int>& rows) {
+  const size_t heads = params.heads;
+  const size_t width = heads * kMlaCellDim;
+  const int ranks = params.cache.share.ranks;
+  const size_t size = rows.size() * width;
+  Vector mine(size);
+  Scatter(Gather(Floats(params.queries), width, rows), mine.data(), width,
+          AllRows(static_cast<int>(rows.size())));
+  Vector queries(ranks * size);
+  collective.AllGather(mine.data(), queries.data(), size * sizeof(float));
+
+  // [rows, ranks, heads], by the rank that asked.
+  std::vector<Partial> partials(rows.size() * ranks * heads);
+  ForEachRow(params.batch, rows, 2 * width, [&](size_t i) {
+    Vector all(ranks * width);
+    for (int rank = 0; rank < ranks; ++rank)
+      std::copy_n(&queries[rank * size + i * width], width, &all[rank * width]);
+    const auto [mixes, log_sums] =
+        AttendToLatents(params, rows[i], all.data(), ranks * params.heads);
+    for (size_t head = 0; head < mixes.size(); ++head) {
+      Partial& partial = partials[i * mixes.size() + head];
+      std::ranges::copy(mixes[head], partial.latent);
+      partial.log_sum = log_sums[head];
+    }
+  });
+  std::vector<Partial> answers(ranks * partials.size());
+  collective.AllGather(partials.data(), answers.data(),
+                       partials.size() * sizeof(Partial));
+
+  std::vector<Vectors> latents(heads);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    for (size_t head = 0; head < heads; ++head) {
+      latents[head].push_back(
+          Merge(&answers[(i * ranks + params.cache.share.rank) * heads + head],
+                partials.size(), ranks));
+    }
+  }
+  return latents;
 }
 
 }  // namespace
@@ -136,11 +250,13 @@ void CpuBackend::MlaProject(const MlaProjectParams& params) {
       Normalize({weights.query_norm, kLatentNormEpsilon}, compressed[i].data(),
                 query_rank);
     }
+    if (!params.cache.share.Holds(row.cell)) continue;
     float* cell = &down[i][query_rank];
     Normalize({weights.latent_norm, kLatentNormEpsilon}, cell, kLatentDim);
     RotateInterleaved(params.rotary, row.position, cell + kLatentDim);
-    WriteMlaCell(cell, params.cache.format,
-                 CellOf(params.cache, params.layer, row.cell));
+    WriteMlaCell(
+        cell, params.cache.format,
+        CellOf(params.cache, params.layer, params.cache.share.Place(row.cell)));
   }
 
   const size_t stride = weights.heads * kMlaCellDim;
@@ -166,35 +282,26 @@ void CpuBackend::MlaProject(const MlaProjectParams& params) {
 }
 
 void CpuBackend::MlaAttend(const MlaAttendParams& params) {
-  const Batch& batch = params.batch;
-  const size_t heads = params.heads;
-  const std::vector<int> rows = LiveRows(batch);
-
-  std::vector<Vectors> latents(heads, Vectors(rows.size()));
-  ForEachRow(batch, rows, 2 * heads * kMlaCellDim, [&](size_t i) {
-    const int r = rows[i];
-    const Row& row = batch.rows[r];
-    Cells cells = PagedCells(params.cache, params.layer, batch.page_table,
-                             row.slot, row.position - row.depth + 1);
-    for (int depth = 1; depth <= row.depth; ++depth) {
-      const Row& ancestor = batch.rows[r - row.index + row.path[depth]];
-      cells.push_back(CellOf(params.cache, params.layer, ancestor.cell));
-    }
-    Vectors mixes =
-        Attend(Floats(params.queries) + r * heads * kMlaCellDim, params.heads,
-               cells, /*key=*/{0, kMlaCellDim},
-               /*value=*/{0, kLatentDim}, params.scale, params.cache.format);
-    for (size_t head = 0; head < heads; ++head) {
-      latents[head][i] = std::move(mixes[head]);
-    }
-  });
-
+  constexpr size_t kRoundRows = 32;  // Bounds what the ranks exchange at once.
+  const bool dealt = params.cache.share.is_dealt();
+  const size_t width = params.heads * kHeadDim;
   float* out = Floats(params.out);
-  std::fill_n(out, batch.size * heads * kHeadDim, 0.0F);
-  for (int head = 0; head < params.heads; ++head) {
-    const Matrix value_up = HeadOf(params.value_up, head, params.heads);
-    Scatter(Multiply(value_up, latents[head]), out + head * kHeadDim,
-            heads * kHeadDim, rows);
+  std::fill_n(out, params.batch.size * width, 0.0F);
+
+  const std::vector<int> live = LiveRows(params.batch);
+  const size_t step = dealt ? kRoundRows : live.size();
+  for (size_t first = 0; first < live.size(); first += step) {
+    const std::vector<int> rows(
+        live.begin() + first,
+        live.begin() + std::min(first + step, live.size()));
+    const std::vector<Vectors> latents =
+        dealt ? AttendDealt(*collective_, params, rows)
+              : AttendWhole(params, rows);
+    for (int head = 0; head < params.heads; ++head) {
+      const Matrix value_up = HeadOf(params.value_up, head, params.heads);
+      Scatter(Multiply(value_up, latents[head]), out + head * kHeadDim, width,
+              rows);
+    }
   }
 }
 
@@ -237,7 +344,8 @@ void CpuBackend::DraftAttend(const DraftAttendParams& params) {
     for (int head = 0; head < params.heads; head += group) {
       const int key = head / group * kDraftPairDim;
       Scatter(Attend(&qkv[r][head * kHeadDim], group, cells, {key, kHeadDim},
-                     {key + kHeadDim, kHeadDim}, scale),
+                     {key + kHeadDim, kHeadDim}, scale)
+                  .mixes,
               Floats(params.out) + r * query_width + head * kHeadDim, kHeadDim,
               AllRows(group));
     }

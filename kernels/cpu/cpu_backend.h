@@ -49,7 +49,7 @@ class CpuBackend : public Backend {
   void Moe(const MoeParams& params) override;
 
   // attention.cc
-  void PlanAttention(const Batch&) override {}
+  void PlanAttention(const Batch&, const KvShare&) override {}
   void MlaProject(const MlaProjectParams& params) override;
   void MlaAttend(const MlaAttendParams& params) override;
   void DraftAttend(const DraftAttendParams& params) override;

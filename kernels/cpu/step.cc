@@ -13,8 +13,10 @@ namespace kdtree::cpu {
 namespace {
 
 void CopyCell(const KvPool& pool, int from, int to) {
+  if (!pool.share.Holds(to)) return;
   for (int layer = 0; layer < pool.layers; ++layer) {
-    std::copy_n(CellOf(pool, layer, from), pool.width, CellOf(pool, layer, to));
+    std::copy_n(CellOf(pool, layer, pool.share.Place(from)), pool.width,
+                CellOf(pool, layer, pool.share.Place(to)));
   }
 }
 

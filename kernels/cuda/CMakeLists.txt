@@ -8,6 +8,10 @@ endif()
 
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ENV NCCL_ROOT ${CUDAToolkit_INCLUDE_DIRS}
           PATH_SUFFIXES include REQUIRED)
+file(STRINGS ${NCCL_INCLUDE_DIR}/nccl.h nccl_all_to_all REGEX " ncclAlltoAll\\(")
+if(NOT nccl_all_to_all)
+  message(FATAL_ERROR "NCCL 2.28 or later is needed, and ${NCCL_INCLUDE_DIR}/nccl.h is older")
+endif()
 # NVIDIA's Python wheel has no name for the library but its soname.
 find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ENV NCCL_ROOT ${CUDAToolkit_LIBRARY_DIR}
              PATH_SUFFIXES lib REQUIRED)
@@ -19,7 +23,8 @@ add_library(kdtree_cuda ${without_cuda}
   backend.cc cuda_ops.cc describe.cc queue.cc workspace.cc
   compact_kv.cu draft_attention.cu draft_kv.cu draft_merge.cu
   experts_decode.cu experts_prefill.cu linear.cu
-  mla_absorb.cu mla_attend.cu mla_merge.cu mla_plan.cu move_pages.cu residual.cu route.cu rows.cu
+  mla_absorb.cu mla_attend.cu mla_dealt.cu mla_merge.cu mla_plan.cu
+  move_pages.cu residual.cu route.cu rows.cu
   prompt_attend.cu prompt_expand.cu
   sample.cu settle.cu top_candidates.cu tree_accept.cu tree_build.cu weights.cu)
 target_compile_options(kdtree_cuda PRIVATE

@@ -58,11 +58,13 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < kMaxTreeDepth; ++i) {
     if (i < moves)
-      values[i] = Load<uint4>(column + pool.Offset(layer, from[i]));
+      values[i] =
+          Load<uint4>(column + pool.Offset(layer, pool.share.Place(from[i])));
   }
 #pragma unroll
   for (int i = 0; i < kMaxTreeDepth; ++i) {
-    if (i < moves) Store(column + pool.Offset(layer, to[i]), values[i]);
+    if (i < moves && pool.share.Holds(to[i]))
+      Store(column + pool.Offset(layer, pool.share.Place(to[i])), values[i]);
   }
 }
 

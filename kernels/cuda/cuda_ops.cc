@@ -3,6 +3,7 @@
 #include "kernels/cuda/draft.h"
 #include "kernels/cuda/linear.h"
 #include "kernels/cuda/mla.h"
+#include "kernels/cuda/mla_dealt.h"
 #include "kernels/cuda/moe.h"
 #include "kernels/cuda/move_pages.h"
 #include "kernels/cuda/prompt.h"
@@ -54,11 +55,15 @@ void CudaOps::MlaProject(const MlaProjectParams& p) {
 void CudaOps::MlaAttend(const MlaAttendParams& p) {
   MlaAttendParams absorbed = p;
   absorbed.batch = AbsorbedPart(p.batch);
-  if (absorbed.batch.size > 0) {
+  if (p.cache.share.is_dealt()) {
+    AttendDealt(queue_, *collective_, absorbed, workspace_.attention,
+                workspace_.partials, workspace_.dealt);
+  } else if (absorbed.batch.size > 0) {
     AttendSpans(queue_, absorbed, workspace_.attention, workspace_.partials);
     MergeSpans(queue_, absorbed, workspace_.attention, workspace_.partials);
   }
-  AttendExpanded(queue_, blas_, p, absorbed.batch, workspace_.prompt);
+  AttendExpanded(queue_, blas_, collective_, p, absorbed.batch,
+                 workspace_.prompt);
 }
 
 void CudaOps::Moe(const MoeParams& p) {
@@ -103,10 +108,13 @@ bool CudaOps::PaysToLag(int rows) const {
 void CudaOps::CatchUp() {
   if (collective_) collective_->CatchUp();
 }
-void CudaOps::PlanAttention(const Batch& batch) {
+void CudaOps::PlanAttention(const Batch& batch, const KvShare& share) {
   const Batch absorbed = AbsorbedPart(batch);
-  if (absorbed.size > 0)
-    cuda::PlanAttention(queue_, absorbed, workspace_.attention);
+  if (absorbed.size == 0) return;
+  share.is_dealt()
+      ? PlanDealt(queue_, absorbed, share, workspace_.attention,
+                  workspace_.dealt)
+      : cuda::PlanAttention(queue_, absorbed, workspace_.attention);
 }
 void CudaOps::DraftBlocks(const DraftBlocksParams& p) {
   cuda::DraftBlocks(queue_, p);

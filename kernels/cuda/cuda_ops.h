@@ -21,7 +21,7 @@ class CudaOps : public Backend {
   void AllReduceAddNorm(const AddNormParams& params) final;
   bool PaysToLag(int rows) const final;
   void CatchUp() final;
-  void PlanAttention(const Batch& batch) final;
+  void PlanAttention(const Batch& batch, const KvShare& share) final;
   void MlaProject(const MlaProjectParams& params) final;
   void MlaAttend(const MlaAttendParams& params) final;
   void Moe(const MoeParams& params) final;

@@ -98,6 +98,13 @@ KDTREE_PORTABLE inline int PartialDim(KvFormat format, unsigned index) {
                                 : thread + nth * 8);
 }
 
+// The sum of one head's partial results, in the form in which it crosses a
+// link.
+struct alignas(16) FoldedHead {
+  Bf16 latent[kLatentDim];  // As in Partials, but rounded.
+  SoftmaxState state;
+};
+
 int PartialCapacity(int rows, int tree_rows, int context);
 
 inline int AttendBlocks(const Gpu& gpu) {
@@ -111,5 +118,11 @@ void AttendSpans(Queue& queue, const MlaAttendParams& params,
 // Merges each row's partial results, and applies value_up.
 void MergeSpans(Queue& queue, const MlaAttendParams& params,
                 const AttentionPlan& plan, const Partials& partials);
+
+// Merges them into one, for a batch of local rows (mla_dealt.h). `out` is by
+// rank, row and head.
+void FoldSpans(Queue& queue, const MlaAttendParams& params,
+               const AttentionPlan& plan, const Partials& partials,
+               FoldedHead* out);
 
 }  // namespace kdtree::cuda

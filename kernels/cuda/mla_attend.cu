@@ -46,7 +46,7 @@ class Together {
                                       const AttentionItem* list, Shared& shared)
       : job_(job),
         shared_(shared),
-        feed_(job.p.batch, job.cells, list, shared.feed) {}
+        feed_(job.p.batch, job.p.cache.share, job.cells, list, shared.feed) {}
 
   __device__ __forceinline__ void Run() {
     feed_.Start();
@@ -102,7 +102,7 @@ class Together {
 
   const AttendJob& job_;
   Shared& shared_;
-  const Feed<typename Cells::Cell, kStages> feed_;
+  const Feed<typename Cells::Cell, kStages, /*kPlain=*/false> feed_;
   unsigned index_ = 0;  // Of the turn.
 };
 
@@ -143,7 +143,7 @@ class Relay {
                                    const AttentionItem* list, Shared& shared)
       : job_(job),
         shared_(shared),
-        feed_(job.p.batch, job.cells, list, shared.feed) {}
+        feed_(job.p.batch, job.p.cache.share, job.cells, list, shared.feed) {}
 
   __device__ __forceinline__ void Run() {
     if (const int i = kWarps * kWarpSize - 1 - threadIdx.x; i < kBatons) {
@@ -227,7 +227,7 @@ class Relay {
 
   const AttendJob& job_;
   Shared& shared_;
-  const Feed<typename Cells::Cell, kStages> feed_;
+  const Feed<typename Cells::Cell, kStages, /*kPlain=*/true> feed_;
   unsigned index_ = 0;  // Of the turn.
 };
 

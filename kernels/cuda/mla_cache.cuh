@@ -16,7 +16,8 @@ __device__ __forceinline__ void StoreMlaCell(
     const KvPool& pool, int layer, int cell,
     const float4 (&latent)[kLatentPieces], float2 rope) {
   const int lane = threadIdx.x % kWarpSize;
-  Bf16* values = AsBf16(pool.data) + pool.Offset(layer, cell);
+  if (!pool.share.Holds(cell)) return;
+  Bf16* values = AsBf16(pool.data) + pool.Offset(layer, pool.share.Place(cell));
   if (pool.format == KvFormat::kReal) {
 #pragma unroll
     for (int i = 0; i < kLatentPieces; ++i)

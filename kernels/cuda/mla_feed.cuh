@@ -19,16 +19,17 @@ namespace kdtree::cuda {
 struct alignas(8) Turn {
   uint8_t path[kBlockSize];  // The row's, if the tile reaches it.
   int32_t scratch_cell;      // What the path's indices count from.
-  int32_t cell;              // Of the tile's page.
+  int32_t cell;              // Of the tile's page; see PagedCell.
   int32_t row;
   int32_t partial;
   int32_t item;  // In the block's list.
   int16_t partial_stride;
-  int8_t rows;     // 0 after the last tile.
-  int8_t tokens;   // That exist.
-  int8_t paged;    // That lie in the page. Negative if the path began earlier.
-  int8_t visible;  // To the first row. Each later row sees one more.
-  bool settled;    // Whether earlier steps wrote all of its cells.
+  int8_t rows;      // 0 after the last tile.
+  int8_t tokens;    // That exist.
+  int8_t paged;     // That lie in the page. Negative if the path began earlier.
+  int8_t adjacent;  // That follow `cell`: the paged, unless they are dealt out.
+  int8_t visible;   // To the first row. Each later row sees one more.
+  bool settled;     // Whether earlier steps wrote all of its cells.
   bool ends_span;
   bool ends_item;
 };
@@ -41,13 +42,14 @@ struct FeedShared {
 };
 
 // Turn i uses stage i % kStages. The block has at least a warp for each four.
-template <typename Cell, int kStages>
+template <typename Cell, int kStages, bool kPlain>
 class Feed {
  public:
-  __device__ __forceinline__ Feed(const Batch& batch, const void* cells,
-                                  const AttentionItem* list,
+  __device__ __forceinline__ Feed(const Batch& batch, const KvShare& share,
+                                  const void* cells, const AttentionItem* list,
                                   FeedShared<Cell, kStages>& shared)
       : batch_(batch),
+        share_(share),
         cells_(static_cast<const Cell*>(cells)),
         list_(list),
         shared_(shared) {}
@@ -62,7 +64,7 @@ class Feed {
     if (warp_ < kFours) FillStages(/*settled=*/true);
     // More would delay the previous kernel's own loads.
     if (warp_ < kStages || warp_ >= kFanIn) return;
-    if (turn(warp_).paged == kTileTokens && ElectLane())
+    if (turn(warp_).adjacent == kTileTokens && ElectLane())
       PrefetchToL2(cells_ + turn(warp_).cell, kTileTokens * sizeof(Cell));
   }
 
@@ -99,7 +101,7 @@ class Feed {
     constexpr int kEach = kFours / kWarps;
     const int first = (warp_ & (kWarps - 1)) * kEach;
     const int first_cell = turn(index).cell;
-    if (turn(index).paged < 4 * (first + kEach)) {
+    if (turn(index).adjacent < 4 * (first + kEach)) {
 #pragma unroll 1
       for (int i = 0; i < kEach; ++i) Gather(index, first + i);
     } else if (ElectLane()) {
@@ -122,7 +124,7 @@ class Feed {
     const AttentionItem item = list_[from_item];
     turn.item = from_item;
     turn.rows = item.rows;
-    turn.paged = 0;
+    turn.adjacent = 0;
     if (item.rows == 0) return;
 
     const int position = item.begin + (index - item.tiles_before) * kTileTokens;
@@ -130,8 +132,10 @@ class Feed {
       return max(min(end - position, kTileTokens), -kTileTokens);
     };
     const int end = min(position + kTileTokens, item.end);
-    turn.cell =
-        batch_.page_table.Cell(item.slot, min(position, item.paged_end - 1));
+    turn.cell = is_dealt() ? item.slot * batch_.page_table.pages_per_slot +
+                                 position / kTileTokens * share_.ranks
+                           : batch_.page_table.Cell(
+                                 item.slot, min(position, item.paged_end - 1));
     if (end > item.paged_end) {
       const Row& row = batch_.rows[item.row];
       Store(turn.path,
@@ -143,6 +147,7 @@ class Feed {
     turn.partial_stride = item.partial_stride;
     turn.tokens = before(end);
     turn.paged = before(min(end, item.paged_end));
+    turn.adjacent = is_dealt() ? 0 : turn.paged;
     turn.visible = before(item.first_row_end);
     turn.settled = only_trees() && end < item.paged_end;
     turn.ends_item = end == item.end;
@@ -156,6 +161,17 @@ class Feed {
     }
   }
 
+  // Dealt out, a tile has this rank's share of as many pages as there are
+  // ranks, and Turn::cell is where the table lists the first.
+  __device__ __forceinline__ int PagedCell(const Turn& turn, int token) const {
+    if (!is_dealt()) return turn.cell + token;
+    const unsigned position = token * share_.ranks;
+    const unsigned page =
+        batch_.page_table.pages[turn.cell + position / kPageTokens];
+    return (page * kPageTokens + position % kPageTokens) >>
+           (__ffs(share_.ranks) - 1);
+  }
+
   // Fetches a four token by token. Past the end the last token is repeated: its
   // weight will be zero.
   __device__ __forceinline__ void Gather(unsigned index, int four) const {
@@ -165,7 +181,7 @@ class Feed {
     if (lane == 0)
       shared_.landed[index % kStages].ArriveExpecting(4 * sizeof(Cell));
     const int token = min(4 * four + lane, turn.tokens - 1);
-    const int cell = token < turn.paged ? turn.cell + token
+    const int cell = token < turn.paged ? PagedCell(turn, token)
                                         : turn.scratch_cell +
                                               turn.path[token - turn.paged + 1];
     Copy(index, four, lane, cells_ + cell, 1);
@@ -178,10 +194,13 @@ class Feed {
         count * sizeof(Cell), CachePolicy(/*read_once=*/only_trees()));
   }
 
+  // A batch of local rows is never plain.
+  __device__ bool is_dealt() const { return !kPlain && share_.is_dealt(); }
   __device__ bool only_trees() const { return batch_.size == batch_.tree_rows; }
 
   const int warp_ = WarpIndex();
   const Batch& batch_;
+  const KvShare& share_;
   const Cell* const cells_;
   const AttentionItem* const list_;
   FeedShared<Cell, kStages>& shared_;

@@ -30,6 +30,10 @@ struct MergeJob {
   const PartialRange* ranges = nullptr;
   Partials partials;
   int row_warp_bits = 0;  // The logarithm of the warps that a row has.
+
+  int clusters() const {
+    return CeilDiv(p.batch.size, kWarps >> row_warp_bits);
+  }
 };
 
 // Some partial results of a row, added up. A lane has four dimensions.
@@ -101,6 +105,18 @@ class RowMerger {
     return total;
   }
 
+  __device__ __forceinline__ float LargestExponent() const {
+    float largest =
+        fmaxf(states_[At(lane_)].max, states_[At(kWarpSize + lane_)].max);
+    if (count_ > 2 * kWarpSize) {
+#pragma unroll
+      for (int first = 2 * kWarpSize; first < kMostRowPartials;
+           first += kWarpSize)
+        largest = fmaxf(largest, states_[At(first + lane_)].max);
+    }
+    return WarpMax(largest);
+  }
+
  private:
   struct Four {
     float4 latents[kFanIn];
@@ -120,18 +136,6 @@ class RowMerger {
           Load<float4>(latents_ + int64_t{At(node * kFanIn + i)} * kLatentDim);
     }
     return four;
-  }
-
-  __device__ __forceinline__ float LargestExponent() const {
-    float largest =
-        fmaxf(states_[At(lane_)].max, states_[At(kWarpSize + lane_)].max);
-    if (count_ > 2 * kWarpSize) {
-#pragma unroll
-      for (int first = 2 * kWarpSize; first < kMostRowPartials;
-           first += kWarpSize)
-        largest = fmaxf(largest, states_[At(first + lane_)].max);
-    }
-    return WarpMax(largest);
   }
 
   __device__ __forceinline__ Merged Add(const Four& four, int node,
@@ -254,27 +258,63 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
     Store(out + p.heads * kHeadDim, PackPair(total.y, total.w));
 }
 
+__global__ void __launch_bounds__(kWarps* kWarpSize, 2)
+    FoldKernel(const __grid_constant__ MergeJob job, FoldedHead* out) {
+  // Its weight is zero beside any other, and finite beside its like.
+  constexpr SoftmaxState kEmpty = {.max = -0x1p30F, .sum = 0};
+  AwaitPreviousKernel();
+  const MlaAttendParams& p = job.p;
+  const int row = (blockIdx.z * kWarps + WarpIndex()) >> job.row_warp_bits;
+  const PartialRange range =
+      row < p.batch.size ? job.ranges[row] : PartialRange{};
+  const RowMerger merger(job, range);
+  const Merged merged = merger.Merge(*SharedMemory<MergeShared>());
+  if (!merger.is_first() || row >= p.batch.size) return;
+
+  const int ranks = p.cache.share.ranks;
+  const int place = row % ranks * (p.batch.size / ranks) + row / ranks;
+  FoldedHead& head = out[place * p.heads + blockIdx.y];
+  const int dim = blockIdx.x * kBlockDims + threadIdx.x % kWarpSize * 4;
+  Store(head.latent + dim, PackFour(merged.latent));
+  const SoftmaxState state = {merger.LargestExponent(), merged.sum};
+  if (dim == 0) head.state = range.count > 0 ? state : kEmpty;
+}
+
+MergeJob MakeJob(const Gpu& gpu, const MlaAttendParams& params,
+                 const AttentionPlan& plan, const Partials& partials) {
+  MergeJob job = {params, plan.ranges, partials,
+                  std::countr_zero(unsigned{kWarps})};
+  // Each block reads its weights anew, so rows share one rather than fill more
+  // than half of the GPU. They give up their second warp only to fit at all.
+  const auto room = [&] {
+    return gpu.multiprocessors / (job.row_warp_bits > 1 ? 2 : 1);
+  };
+  while (job.row_warp_bits > 0 &&
+         kBlocks * params.heads * job.clusters() > room())
+    --job.row_warp_bits;
+  return job;
+}
+
+Grid GridOf(const MergeJob& job, int cluster) {
+  return {.blocks = dim3(kBlocks, job.p.heads, job.clusters()),
+          .threads = kWarps * kWarpSize,
+          .shared_bytes = sizeof(MergeShared),
+          .cluster = cluster};
+}
+
 }  // namespace
 
 void MergeSpans(Queue& queue, const MlaAttendParams& params,
                 const AttentionPlan& plan, const Partials& partials) {
-  const auto clusters = [&](int row_warp_bits) {
-    return CeilDiv(params.batch.size, kWarps >> row_warp_bits);
-  };
-  // Each block reads its weights anew, so rows share one rather than fill more
-  // than half of the GPU. They give up their second warp only to fit at all.
-  const auto room = [&](int row_warp_bits) {
-    return queue.gpu().multiprocessors / (row_warp_bits > 1 ? 2 : 1);
-  };
-  int bits = std::countr_zero(unsigned{kWarps});
-  while (bits > 0 && kBlocks * params.heads * clusters(bits) > room(bits))
-    --bits;
-  queue.Launch(MergeKernel,
-               {.blocks = dim3(kBlocks, params.heads, clusters(bits)),
-                .threads = kWarps * kWarpSize,
-                .shared_bytes = sizeof(MergeShared),
-                .cluster = kBlocks},
-               MergeJob{params, plan.ranges, partials, bits});
+  const MergeJob job = MakeJob(queue.gpu(), params, plan, partials);
+  queue.Launch(MergeKernel, GridOf(job, /*cluster=*/kBlocks), job);
+}
+
+void FoldSpans(Queue& queue, const MlaAttendParams& params,
+               const AttentionPlan& plan, const Partials& partials,
+               FoldedHead* out) {
+  const MergeJob job = MakeJob(queue.gpu(), params, plan, partials);
+  queue.Launch(FoldKernel, GridOf(job, /*cluster=*/1), job, out);
 }
 
 }  // namespace kdtree::cuda

@@ -99,8 +99,10 @@ class RowWork {
       : row_(job.batch.rows[r]), r_(r) {
     if (row_.is_padding()) return;
     const int first = row_.position - (in_tree() ? row_.depth : row_.index);
-    const int last =
-        first + min(row_.segment_rows, in_tree() ? kBlockSize : INT_MAX) - 1;
+    // The local rows of mla_dealt.h can lie deeper than they are many.
+    const int last = max(
+        row_.position,
+        first + min(row_.segment_rows, in_tree() ? kBlockSize : INT_MAX) - 1);
     Cut(job, way, last);
     stride_ = pieces_.Containing(last) + 1;
     partials_ = pieces_.Containing(row_.position) + 1;

@@ -3,9 +3,13 @@
 // A head's own keys and values cost 320 products for each pair of tokens, where
 // the latent costs 1,088, but they must be made first. They are made a piece of
 // the context at a time, so the memory does not grow with the prompt.
+//
+// Where the cache is dealt out, the ranks first gather each piece. A long
+// chunk's queries and results would be more to send than its context is.
 #pragma once
 
 #include "kernels/arena.h"
+#include "kernels/cuda/collectives/gpu_collective.h"
 #include "kernels/cuda/linear.h"
 #include "kernels/cuda/mla.h"
 #include "kernels/limits.h"
@@ -41,6 +45,10 @@ struct PromptScratch {
 
   Piece piece;
   RunningSums sums;
+  // For a cache that is dealt out: a piece's cells as they are stored. This
+  // rank's, and those of all by rank.
+  Bf16* own_cells = nullptr;
+  Bf16* all_cells = nullptr;
 };
 
 // Finishes MlaProject for the rows from `first_row` on. Their queries are not
@@ -48,8 +56,9 @@ struct PromptScratch {
 void CacheAndRotate(Queue& queue, const MlaProjectParams& params,
                     const MlaProjections& projections, int first_row);
 
-// MlaAttend for the chunks that follow `absorbed`.
-void AttendExpanded(Queue& queue, const Blas& blas,
+// MlaAttend for the chunks that follow `absorbed`. Only a cache that is dealt
+// out needs `collective`.
+void AttendExpanded(Queue& queue, const Blas& blas, GpuCollective* collective,
                     const MlaAttendParams& params, const Batch& absorbed,
                     const PromptScratch& scratch);
 

@@ -75,7 +75,38 @@ int PaddedTokens(const PieceJob& job) {
   return RoundUp(job.end - job.begin, kTileKeys);
 }
 
-// An item is a token of the piece, or of its padding.
+// An item is one of this rank's tokens of the piece.
+__global__ void PackShareKernel(const __grid_constant__ MlaAttendParams p,
+                                int slot, const __grid_constant__ PieceJob job,
+                                Bf16* out) {
+  AwaitPreviousKernel();
+  const KvPool& cache = p.cache;
+  const int position =
+      job.begin + Item() * cache.share.ranks + cache.share.rank;
+  if (position >= job.end) return;
+  const int place = cache.share.Place(p.batch.page_table.Cell(slot, position));
+  const Bf16* from = AsBf16(cache.data) + cache.Offset(p.layer, place);
+  for (int i = threadIdx.x % kWarpSize * 8; i < cache.width; i += kWarpSize * 8)
+    Store(out + Item() * cache.width + i, Load<uint4>(from + i));
+}
+
+// Returns `p` with a cache that holds just the piece: a layer for each rank.
+MlaAttendParams GatherShares(Queue& queue, GpuCollective& collective,
+                             MlaAttendParams p, int slot, const PieceJob& job,
+                             const PromptScratch& scratch) {
+  const int cells = PaddedTokens(job) / p.cache.share.ranks;
+  queue.Launch(PackShareKernel, WarpPerItem(cells), p, slot, job,
+               scratch.own_cells);
+  collective.AllGather(scratch.own_cells, scratch.all_cells,
+                       sizeof(Bf16) * cells * p.cache.width);
+  p.cache.data = reinterpret_cast<Real*>(scratch.all_cells);
+  p.cache.layers = p.cache.share.ranks;
+  p.cache.cells = cells;
+  return p;
+}
+
+// An item is a token of the piece, or of its padding. A cache that is dealt out
+// has been through GatherShares.
 __global__ void GatherKernel(const __grid_constant__ MlaAttendParams p,
                              int slot, const __grid_constant__ PieceJob job) {
   AwaitPreviousKernel();
@@ -83,7 +114,10 @@ __global__ void GatherKernel(const __grid_constant__ MlaAttendParams p,
   for (int column = threadIdx.x % kWarpSize * 8; column < kMlaCellDim;
        column += kWarpSize * 8) {
     uint4 values = {};
-    if (position < job.end) {
+    if (position < job.end && p.cache.share.is_dealt()) {
+      const int ranks = p.cache.share.ranks;
+      values = LoadMlaValues(p.cache, Item() % ranks, Item() / ranks, column);
+    } else if (position < job.end) {
       const int cell = p.batch.page_table.Cell(slot, position);
       values = LoadMlaValues(p.cache, p.layer, cell, column);
     }
@@ -135,9 +169,9 @@ __global__ void MergeSplitsKernel(RunningSums sums, int splits, int items,
         PackFour(value * __fdividef(1, total)));
 }
 
-void AttendChunk(Queue& queue, const Blas& blas, const MlaAttendParams& p,
-                 const Chunk& chunk, int64_t first_row,
-                 const PromptScratch& scratch) {
+void AttendChunk(Queue& queue, const Blas& blas, GpuCollective* collective,
+                 const MlaAttendParams& p, const Chunk& chunk,
+                 int64_t first_row, const PromptScratch& scratch) {
   const int end = chunk.position + chunk.tokens;
   const int pieces = CeilDiv(end, scratch.piece.capacity);
   const int length = RoundUp(CeilDiv(end, pieces), kTileKeys);
@@ -153,7 +187,11 @@ void AttendChunk(Queue& queue, const Blas& blas, const MlaAttendParams& p,
   job.splits = ChooseSplits(job, queue.gpu());
   for (; job.begin < end; job.begin += length) {
     job.end = std::min(job.begin + length, end);
-    Expand(queue, blas, p, chunk.slot, job);
+    Expand(queue, blas,
+           p.cache.share.is_dealt()
+               ? GatherShares(queue, *collective, p, chunk.slot, job, scratch)
+               : p,
+           chunk.slot, job);
     AttendPiece(queue, job);
   }
   const int items = job.rows * p.heads;
@@ -178,6 +216,7 @@ PromptScratch PromptScratch::Take(Arena& arena, const OpLimits& limits) {
   const int tokens = RoundUp(std::min(most, limits.context), kTileKeys);
   const int rows = std::max(most, limits.rows);
   const size_t width = size_t{kHeadDim} * limits.heads;
+  const size_t dealt = limits.kv_ranks > 1 ? size_t{kMlaCellDim} * tokens : 0;
   return {{.capacity = tokens,
            .latents = arena.Take<Bf16>(size_t{kLatentDim} * tokens),
            .rotated = arena.Take<Bf16>(size_t{kRopeDim} * tokens),
@@ -185,7 +224,9 @@ PromptScratch PromptScratch::Take(Arena& arena, const OpLimits& limits) {
            .values = arena.Take<Bf16>(width * tokens)},
           {.capacity = rows,
            .values = arena.Take<float>(width * rows),
-           .states = arena.Take<SoftmaxState>(width / kHeadDim * rows)}};
+           .states = arena.Take<SoftmaxState>(width / kHeadDim * rows)},
+          arena.Take<Bf16>(dealt / limits.kv_ranks),
+          arena.Take<Bf16>(dealt)};
 }
 
 void CacheAndRotate(Queue& queue, const MlaProjectParams& params,
@@ -204,13 +245,13 @@ void CacheAndRotate(Queue& queue, const MlaProjectParams& params,
   AbsorbAndCache(queue, rest, in);
 }
 
-void AttendExpanded(Queue& queue, const Blas& blas,
+void AttendExpanded(Queue& queue, const Blas& blas, GpuCollective* collective,
                     const MlaAttendParams& params, const Batch& absorbed,
                     const PromptScratch& scratch) {
   int row = absorbed.size;
   for (int i = absorbed.chunk_count; i < params.batch.chunk_count; ++i) {
     const Chunk& chunk = params.batch.chunks[i];
-    AttendChunk(queue, blas, params, chunk, row, scratch);
+    AttendChunk(queue, blas, collective, params, chunk, row, scratch);
     row += chunk.tokens;
   }
 }

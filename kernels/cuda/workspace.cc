@@ -14,12 +14,16 @@ Workspace::Workspace(const OpLimits& limits, const Gpu& gpu, int ranks,
   Arena lasting(memory);
   groups.counters = lasting.Take<RouteCounters>(1);
   zeroed_bytes = lasting.used();
-  attention.capacity =
-      PartialCapacity(limits.rows, limits.tree_rows, limits.context);
+  const int local_rows = DealtScratch::LocalRows(limits);
+  const int planned_rows = std::max(limits.rows, local_rows);
+  attention.capacity = PartialCapacity(
+      planned_rows, std::max(limits.tree_rows, local_rows), limits.context);
   attention.lists = lasting.Take<AttentionItem>(attention.list_room());
   attention.items = lasting.Take<AttentionItem>(attention.capacity);
   attention.order = lasting.Take<int32_t>(attention.capacity);
-  attention.ranges = lasting.Take<PartialRange>(rows);
+  attention.ranges = lasting.Take<PartialRange>(planned_rows);
+  dealt.rows = lasting.Take<Row>(local_rows);
+  dealt.ranges = lasting.Take<PartialRange>(local_rows / limits.kv_ranks);
   blas = lasting.Take<std::byte>(kBlasBytes);
 
   Arena project = lasting;
@@ -32,6 +36,11 @@ Workspace::Workspace(const OpLimits& limits, const Gpu& gpu, int ranks,
       static_cast<size_t>(attention.capacity) * limits.heads;
   partials.latents = attend.Take<float>(partial_heads * kLatentDim);
   partials.states = attend.Take<SoftmaxState>(partial_heads);
+  const size_t local_heads = static_cast<size_t>(local_rows) * limits.heads;
+  dealt.gathered = attend.Take<Bf16>(local_heads * kMlaCellDim);
+  dealt.queries = attend.Take<Bf16>(local_heads * kMlaCellDim);
+  dealt.sent = attend.Take<FoldedHead>(local_heads);
+  dealt.received = attend.Take<FoldedHead>(local_heads);
 
   Arena expand = lasting;
   prompt = PromptScratch::Take(expand, limits);

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/mla.h"
+#include "kernels/cuda/mla_dealt.h"
 #include "kernels/cuda/moe.h"
 #include "kernels/cuda/prompt.h"
 #include "kernels/cuda/queue.h"
@@ -37,6 +38,7 @@ struct Workspace {
   Bf16* queries = nullptr;
 
   Partials partials;
+  DealtScratch dealt;  // But its rows and ranges last.
   PromptScratch prompt;
 
   float* blas_sums = nullptr;

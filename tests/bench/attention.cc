@@ -10,6 +10,7 @@ namespace kdtree {
 namespace {
 
 constexpr int kHeads = 8;
+constexpr int kRanks = 8;
 constexpr int kLayers = 16;
 
 std::vector<Row> Chains(const AttentionOptions& options, int context,
@@ -59,8 +60,10 @@ absl::StatusOr<Figures> TimeContext(Backend& backend,
   const std::vector<int32_t> pages =
       ScatteredPages(options.streams * pages_per_slot);
   const int page_cells = static_cast<int>(pages.size()) * kPageTokens;
+  const KvShare share =
+      options.dealt ? KvShare{0, kRanks, page_cells} : KvShare{};
   // Layers enough that a gigabyte passes before any is read again.
-  const int layers = std::max(kLayers, (1 << 20) / page_cells);
+  const int layers = std::max(kLayers, (1 << 20) / share.Place(page_cells));
 
   DeviceArrays arrays(backend);
   const auto noise = [&](size_t count) -> absl::StatusOr<Real*> {
@@ -77,9 +80,10 @@ absl::StatusOr<Figures> TimeContext(Backend& backend,
       .heads = kHeads,
       .scale = 0.1F,
       .cache = {.layers = layers,
-                .cells = page_cells + rows,
+                .cells = share.Place(page_cells + rows),
                 .width = MlaCellWidth(format, sizeof(Bf16)),
-                .format = format}};
+                .format = format,
+                .share = share}};
   ASSIGN_OR_RETURN(params.batch.rows,
                    arrays.Holding(Chains(options, context, page_cells)));
   ASSIGN_OR_RETURN(params.batch.page_table.pages, arrays.Holding(pages));
@@ -92,14 +96,14 @@ absl::StatusOr<Figures> TimeContext(Backend& backend,
   params.value_up = {reinterpret_cast<const Bf16*>(value_up), kHeads * kHeadDim,
                      kLatentDim};
 
-  backend.PlanAttention(params.batch);
+  backend.PlanAttention(params.batch, share);
   ASSIGN_OR_RETURN(const double seconds,
                    TimeInGraph(backend, layers, [&](int layer) {
                      params.layer = layer;
                      backend.MlaAttend(params);
                    }));
-  const double bytes =
-      1.0 * options.streams * context * params.cache.width * sizeof(Bf16);
+  const double bytes = 1.0 * options.streams * context * params.cache.width *
+                       sizeof(Bf16) / share.ranks;
   return Figures{{"context", context},
                  {"rows", rows},
                  {"layer_us", seconds * 1e6},
@@ -116,6 +120,7 @@ Results Attention(Backend& backend, const AttentionOptions& options) {
        .streams = options.streams,
        .context = std::ranges::max(options.contexts) + kBlockSize,
        .heads = kHeads,
+       .kv_ranks = options.dealt ? kRanks : 1,
        .vocabulary = 16}));
   std::vector<Figures> results;
   for (const int context : options.contexts) {

@@ -12,6 +12,7 @@ struct AttentionOptions {
   std::vector<int> contexts = {1024, 8192, 131072};
   int rows = 1;  // Of each stream's tree, which is a chain.
   bool fp8 = false;
+  bool dealt = false;  // Needs a simulated link.
 };
 
 // Times MlaAttend for one rank's eight heads, on a cache that is not in L2. The

@@ -95,6 +95,11 @@ void AddBenchmarks(CLI::App& app, Benchmark& chosen) {
   AddSize(attention, "--rows", a->rows, "Of each request's tree", 1,
           kBlockSize);
   attention->add_flag("--fp8", a->fp8, "As with --kv-cache-dtype fp8");
+  attention
+      ->add_flag(
+          "--dealt", a->dealt,
+          "As with --decode-context-parallel-size 8, less the links' time")
+      ->needs(app.get_option("--link"));
 
   const auto [ops, o] = AddBenchmark(
       app, chosen, "ops", "Each part of a decode step, by itself", DecodeOps);

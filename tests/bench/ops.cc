@@ -48,7 +48,7 @@ class OpTimer {
   }
 
   absl::StatusOr<double> Attend() {
-    backend_.PlanAttention(batch_);
+    backend_.PlanAttention(batch_, rank_.state().target_kv.share);
     return OverLayers([&](const KimiLayer& layer, int index) {
       backend_.MlaAttend({.queries = a_.projected,
                           .batch = batch_,

@@ -1,4 +1,4 @@
-kdtree_test(collectives_test SOURCES host_test.cc sums_test.cc LIBRARIES kdtree_rig)
+kdtree_test(collectives_test SOURCES dealt_test.cc host_test.cc sums_test.cc LIBRARIES kdtree_rig)
 
 if(KDTREE_CUDA)
   target_sources(collectives_test PRIVATE churn.cu churn_test.cc)

@@ -74,6 +74,14 @@ def test_too_little_memory_is_refused_with_what_would_do(conformance_data):
     assert "GPU counts that suffice: none" in dry_run(model, gpu_memory=24)[1]
 
 
+def test_a_dealt_fp8_cache_holds_over_three_million_tokens(conformance_data):
+    model = conformance_data / "configs/Kimi-K2.6"
+    status, output = dry_run(model, decode_context_parallel_size=8, kv_cache_dtype="fp8")
+    assert status == 0
+    assert "GPUs: 8 of 95 GiB" in output
+    assert int(re.search(r"KV cache .* for (\d+) tokens", output)[1]) > 3_000_000
+
+
 def test_the_plan_follows_the_flags():
     status, output = dry_run(TARGET, draft_model=DRAFT, tensor_parallel_size=2, max_model_len=100)
     assert status == 0

@@ -2,7 +2,7 @@ add_library(kdtree_rig INTERFACE)
 target_link_libraries(kdtree_rig INTERFACE kdtree_check kdtree_cpu kdtree_cuda)
 
 kdtree_test(kernels_test
-  SOURCES backend_test.cc checks_test.cc ranks_test.cc run_test.cc sample_test.cc
+  SOURCES backend_test.cc checks_test.cc dealt_test.cc ranks_test.cc run_test.cc sample_test.cc
   LIBRARIES kdtree_rig kdtree_step)
 
 if(KDTREE_CUDA)

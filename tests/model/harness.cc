@@ -35,7 +35,7 @@ TestModel TestModel::Tiny(std::string_view name) {
 
 RankSpec TestModel::Spec(Shard shard, StepLimits limits) const {
   if (!draft) limits.tree_budget = 0;
-  return {target, draft, shard, limits};
+  return {target, draft, shard, limits, kv_format, deals_kv};
 }
 
 WeightSource TestModel::source() const {

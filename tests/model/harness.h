@@ -53,6 +53,8 @@ struct TestModel {
   std::optional<DraftConfig> draft;
   std::optional<Checkpoint> target_weights;
   std::optional<Checkpoint> draft_weights;
+  KvFormat kv_format = KvFormat::kReal;
+  bool deals_kv = false;
 };
 
 class Harness {
@@ -61,6 +63,7 @@ class Harness {
           StepLimits limits = kTestLimits);
 
   Rank& rank() { return *rank_; }
+  int Page(int slot, int index) const;
 
   // What each stream emitted.
   std::vector<Choices> Collect();
@@ -96,7 +99,6 @@ class Harness {
   }
 
  private:
-  int Page(int slot, int index) const;
   void Fill(std::span<std::byte> device, std::byte value);
   std::span<std::byte> Cells(const KvPool& pool, int layer, Range cells) const;
   std::vector<std::span<std::byte>> KvOf(int slot, Range positions) const;

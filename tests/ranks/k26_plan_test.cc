@@ -48,6 +48,24 @@ TEST(K26PlanTest, Fp8NearlyDoublesTheTokens) {
   EXPECT_GT(fp8, 1.85 * bf16);
 }
 
+// The drafter's KV is split by heads already, and stays in BF16.
+TEST(K26PlanTest, DealtOutInFp8EightCardsHoldMillionsOfTokens) {
+  for (const auto& [drafter, tokens] :
+       {std::pair("", 4'000'000), std::pair("drafter", 2'500'000)}) {
+    const EngineOptions options = {.draft_model = drafter,
+                                   .kv_cache_dtype = KvCacheDtype::kFp8,
+                                   .decode_context_parallel_size = 8};
+    ASSERT_OK_AND_ASSIGN(
+        const RankSpec spec,
+        ChooseSpec(options, K26Target(), K26Drafter(), kRankOfEight));
+    ASSERT_OK_AND_ASSIGN(
+        const MemoryPlan plan,
+        FitToDevice(options, *ImagineGpu(kCardBytes, 8), spec));
+    std::cout << Describe(plan) << '\n';
+    EXPECT_GT(plan.pages * kPageTokens, tokens);
+  }
+}
+
 // With random weights and no other rank. The GPU must have no other user.
 TEST(K26PlanTest, OneRankAllocatesWithinThePlan) {
   if (!HasNvidiaDriver()) GTEST_SKIP() << "this machine has no NVIDIA driver";

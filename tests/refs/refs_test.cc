@@ -328,7 +328,7 @@ TEST_P(VerifyAttn, MatchesNumPy) {
       .cache = pool.Upload(rig),
       .value_up = {rig.UploadBf16(value_up), heads * kHeadDim, kLatentDim},
       .out = rig.PoisonedReals(want.size())};
-  backend().PlanAttention(params.batch);
+  backend().PlanAttention(params.batch, params.cache.share);
   backend().MlaAttend(params);
   EXPECT_TRUE(AllClose(rig.DownloadReals(params.out, want.size()), want,
                        kHeadDim, ToleranceFor(backend(), /*roundings=*/4)));

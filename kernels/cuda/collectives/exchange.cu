@@ -162,7 +162,9 @@ __global__ void __launch_bounds__(kRowThreads, 1)
   });
 }
 
-// Rank r's `words` go to all + r * stride.
+// Rank r's `words` go to all + r * stride. With kParts, it is sent those at
+// mine + r * stride; without, all ranks are sent the same.
+template <bool kParts>
 __global__ void __launch_bounds__(kGatherThreads)
     GatherKernel(const __grid_constant__ Post post, const uint4* mine,
                  uint4* all, int words, size_t stride) {
@@ -171,9 +173,20 @@ __global__ void __launch_bounds__(kGatherThreads)
   AwaitPreviousKernel();
   Round round(post);
   for (int i = first; i < words; i += step) {
-    round.Send(round.Everyone(), [i, word = mine[i]](Bf16* payload) {
-      reinterpret_cast<uint4*>(payload)[i] = word;
-    });
+    const auto send = [&](Ranks to, uint4 word) {
+      round.Send(to, [=](Bf16* payload) {
+        reinterpret_cast<uint4*>(payload)[i] = word;
+      });
+    };
+    if constexpr (kParts) {
+#pragma unroll 4
+      for (int later = 1; later <= post.ranks; ++later) {
+        const int rank = (post.rank + later) % post.ranks;
+        send({rank, 1}, mine[rank * stride + i]);
+      }
+    } else {
+      send(round.Everyone(), mine[i]);
+    }
   }
   round.Signal(round.Everyone());
   round.Count();
@@ -205,6 +218,22 @@ AddNormParams RowsOf(AddNormParams p, int64_t first, int rows) {
   return p;
 }
 
+template <bool kParts>
+void Gather(Queue& queue, const Post& post, const void* mine, void* all,
+            size_t bytes) {
+  constexpr size_t kMostWords = Mailbox::kValues * sizeof(Bf16) / sizeof(uint4);
+  const size_t total = bytes / sizeof(uint4);
+  for (size_t first = 0; first < total; first += kMostWords) {
+    const int words = std::min(kMostWords, total - first);
+    const int blocks =
+        std::min(CeilDiv(words, kGatherThreads), ResidentBlocks(queue));
+    queue.Launch(GatherKernel<kParts>,
+                 {.blocks = dim3(blocks), .threads = kGatherThreads}, post,
+                 static_cast<const uint4*>(mine) + first,
+                 static_cast<uint4*>(all) + first, words, total);
+  }
+}
+
 }  // namespace
 
 void ExchangeAddNorm(Queue& queue, const Post& post, Shots shots,
@@ -221,17 +250,12 @@ void ExchangeAddNorm(Queue& queue, const Post& post, Shots shots,
 
 void ExchangeGather(Queue& queue, const Post& post, const void* mine, void* all,
                     size_t bytes) {
-  constexpr size_t kMostWords = Mailbox::kValues * sizeof(Bf16) / sizeof(uint4);
-  const size_t total = bytes / sizeof(uint4);
-  for (size_t first = 0; first < total; first += kMostWords) {
-    const int words = std::min(kMostWords, total - first);
-    const int blocks =
-        std::min(CeilDiv(words, kGatherThreads), ResidentBlocks(queue));
-    queue.Launch(GatherKernel,
-                 {.blocks = dim3(blocks), .threads = kGatherThreads}, post,
-                 static_cast<const uint4*>(mine) + first,
-                 static_cast<uint4*>(all) + first, words, total);
-  }
+  Gather</*kParts=*/false>(queue, post, mine, all, bytes);
+}
+
+void ExchangeParts(Queue& queue, const Post& post, const void* sent,
+                   void* received, size_t bytes) {
+  Gather</*kParts=*/true>(queue, post, sent, received, bytes);
 }
 
 }  // namespace kdtree::cuda

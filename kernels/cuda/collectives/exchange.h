@@ -51,5 +51,7 @@ void ExchangeAddNorm(Queue& queue, const Post& post, Shots shots,
 
 void ExchangeGather(Queue& queue, const Post& post, const void* mine, void* all,
                     size_t bytes);
+void ExchangeParts(Queue& queue, const Post& post, const void* sent,
+                   void* received, size_t bytes);
 
 }  // namespace kdtree::cuda

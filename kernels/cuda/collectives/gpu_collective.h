@@ -31,6 +31,10 @@ class GpuCollective {
   // `bytes` are multiples of 16.
   virtual void AllGather(const void* mine, void* all, size_t bytes) = 0;
 
+  // Sends rank r the r-th `bytes` of `sent`, and lays what the ranks send this
+  // one end to end in `received`. Aligned as for AllGather.
+  virtual void AllToAll(const void* sent, void* received, size_t bytes) = 0;
+
   // The first failure of the work that has run so far. Does not block.
   virtual absl::Status Health() = 0;
 

@@ -69,6 +69,12 @@ class Router final : public GpuCollective {
     peers_->AllGather(mine, all, bytes);
   }
 
+  // Each part has one place to go, so there is no better way than to write it.
+  void AllToAll(const void* sent, void* received, size_t bytes) override {
+    peers_ ? peers_->AllToAll(sent, received, bytes)
+           : nccl_->AllToAll(sent, received, bytes);
+  }
+
   absl::Status Health() override {
     if (peers_) RETURN_IF_ERROR(peers_->Health());
     return nccl_ ? nccl_->Health() : absl::OkStatus();

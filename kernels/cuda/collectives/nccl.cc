@@ -102,6 +102,14 @@ class Nccl final : public GpuCollective {
     });
   }
 
+  // NCCL connects each pair of ranks at first use, which is in the warm-up.
+  void AllToAll(const void* sent, void* received, size_t bytes) override {
+    Call([&] {
+      return ncclAlltoAll(sent, received, bytes, ncclUint8, comm_,
+                          queue_.stream());
+    });
+  }
+
   absl::Status Health() override {
     if (failure_.ok()) Note(State());
     return failure_;

@@ -90,6 +90,10 @@ void Peers::AllGather(const void* mine, void* all, size_t bytes) {
   ExchangeGather(queue_, post_, mine, all, bytes);
 }
 
+void Peers::AllToAll(const void* sent, void* received, size_t bytes) {
+  ExchangeParts(queue_, post_, sent, received, bytes);
+}
+
 absl::Status Peers::Health() {
   int rank = std::atomic_ref(post_.silence->sender).load();
   if (rank < 0) rank = std::atomic_ref(post_.silence->owner).load();

@@ -35,6 +35,7 @@ class Peers final : public GpuCollective {
   int ranks() const override { return post_.ranks; }
   void AllReduceAddNorm(const AddNormParams& params) override;
   void AllGather(const void* mine, void* all, size_t bytes) override;
+  void AllToAll(const void* sent, void* received, size_t bytes) override;
   absl::Status Health() override;
 
  private:

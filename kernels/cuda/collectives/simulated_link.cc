@@ -49,6 +49,10 @@ class SimulatedLink final : public GpuCollective {
         cudaMemcpyAsync(all, mine, bytes, cudaMemcpyDefault, queue_.stream()));
   }
 
+  void AllToAll(const void* sent, void* received, size_t bytes) override {
+    mirror_->AllToAll(sent, received, bytes);
+  }
+
   absl::Status Health() override { return mirror_->Health(); }
 
  private:
