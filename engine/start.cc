@@ -140,18 +140,6 @@ absl::StatusOr<ModelFiles> OpenModel(const EngineOptions& options) {
   return files;
 }
 
-absl::Status CheckGpuHasKernels(const TargetConfig& target) {
-  const Format format = target.quantization.format();
-  const std::string missing = format != Format::kInt4
-                                  ? absl::StrCat(FormatName(format), " weights")
-                              : target.n_group > 1      ? "n_group above 1"
-                              : target.q_lora_rank == 0 ? "a null q_lora_rank"
-                                                        : "";
-  if (missing.empty()) return absl::OkStatus();
-  return absl::UnimplementedError(
-      absl::StrCat("only --device cpu supports ", missing));
-}
-
 // Configs and the tokenizer disagree on what ends a turn, so all of them count.
 std::vector<int32_t> EndTokens(const ModelFiles& files) {
   std::vector<int32_t> tokens;
@@ -189,8 +177,6 @@ absl::StatusOr<LoadedRank> LoadRank(Backend& backend,
   const auto barrier = [&] { return AwaitAllRanks(options, peers); };
   ASSIGN_OR_RETURN(const Speculation speculation, ChooseSpeculation(options));
   ASSIGN_OR_RETURN(ModelFiles files, OpenModel(options));
-  if (backend.name() != "cpu")
-    RETURN_IF_ERROR(CheckGpuHasKernels(files.target));
   ASSIGN_OR_RETURN(RankSpec spec,
                    ChooseSpec(options, files.target, files.draft, shard));
   ASSIGN_OR_RETURN(

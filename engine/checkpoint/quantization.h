@@ -19,7 +19,8 @@ class Quantization {
   // From the quantization_config in `holder`, whose status takes any refusal.
   static Quantization Read(const Settings& holder, const std::string& prefix);
 
-  explicit Quantization(Format format = Format::kBf16) : format_(format) {}
+  Quantization() = default;
+  explicit Quantization(Format format) : format_(format) {}
 
   // From now on the tensors decide. Until then, Of() is a forecast: the lists
   // of exceptions in published configs are incomplete.
@@ -31,7 +32,7 @@ class Quantization {
   Format format() const { return format_; }
 
  private:
-  Format format_;
+  Format format_ = Format::kBf16;
   std::vector<std::string> excepted_;  // Shell patterns.
   std::optional<std::set<std::string>> found_in_bf16_;
 };

@@ -32,29 +32,33 @@ inline constexpr OpLimits kTinyLimits = {.rows = 320,
                                          .hidden = 256,
                                          .linear_outputs = 16 * kLatentDim,
                                          .heads = 16,
-                                         .query_rank = 128,
+                                         .query_rank = 16 * kQueryDim,
                                          .mlp_width = 256,
                                          .experts = 48,
-                                         .expert_width = 256,
+                                         .expert_width = 480,
                                          .top_k = 8,
                                          .vocabulary = 4112,
-                                         .draft_heads = 8};
+                                         .draft_heads = 8,
+                                         .quantized_weights = 1 << 18};
 
-// Kimi K2.6 as one rank of eight, but with the whole vocabulary.
-inline constexpr OpLimits kRealLimits = {.rows = 1024,
-                                         .tree_rows = 320,
-                                         .streams = 256,
-                                         .context = 262144,
-                                         .hidden = 7168,
-                                         .linear_outputs = 7168,
-                                         .heads = 8,
-                                         .query_rank = 1536,
-                                         .mlp_width = 2304,
-                                         .experts = 384,
-                                         .expert_width = 256,
-                                         .top_k = 8,
-                                         .vocabulary = 163840,
-                                         .draft_heads = 8};
+// Kimi K2.6 as one rank of eight, but with the whole vocabulary, and with room
+// for Moonlight's experts.
+inline constexpr OpLimits kRealLimits = {
+    .rows = 1024,
+    .tree_rows = 320,
+    .streams = 256,
+    .context = 262144,
+    .hidden = 7168,
+    .linear_outputs = 7168,
+    .heads = 8,
+    .query_rank = 1536,
+    .mlp_width = 2816,
+    .experts = 384,
+    .expert_width = 1408,
+    .top_k = 8,
+    .vocabulary = 163840,
+    .draft_heads = 8,
+    .quantized_weights = size_t{4608} * 7168};
 
 Checks AllChecks();
 

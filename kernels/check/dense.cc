@@ -32,11 +32,12 @@ void CheckEmbed(const Trial& trial, int hidden) {
 }
 
 void CheckLinear(const Trial& trial, int outputs, int inputs,
-                 const std::vector<int>& row_counts) {
+                 const std::vector<int>& row_counts,
+                 Format format = Format::kBf16) {
   const std::string subject =
-      absl::StrFormat("weight %d x %d", outputs, inputs);
+      absl::StrFormat("%s weight %d x %d", FormatName(format), outputs, inputs);
   ExpectRowsMatch(trial.About(subject), row_counts, [&](Rig& rig) -> RunRows {
-    const Matrix weight = rig.RandomMatrix(outputs, inputs);
+    const Matrix weight = rig.RandomMatrix(outputs, inputs, format);
     Real* x = rig.RandomReals(row_counts[0] * inputs);
     return [&, weight, x](int rows) -> std::vector<Output> {
       const size_t size = rows * outputs;
@@ -45,18 +46,22 @@ void CheckLinear(const Trial& trial, int outputs, int inputs,
       auto* logits = rig.Poisoned<float>(size);
       rig.backend().Linear({tail, rows, weight, out, nullptr});
       rig.backend().Linear({tail, rows, weight, nullptr, logits});
-      return {{"out", rig.DownloadReals(out, size), outputs, /*roundings=*/1},
-              {"logits", rig.Download(logits, size), outputs, /*roundings=*/0}};
+      // Decoding rounds each weight, which reaches the result through a sum.
+      const int decoding = format == Format::kBf16 ? 0 : 2;
+      return {
+          {"out", rig.DownloadReals(out, size), outputs, std::max(decoding, 1)},
+          {"logits", rig.Download(logits, size), outputs, decoding}};
     };
   });
 }
 
 void CheckMlp(const Trial& trial, int hidden, int width,
-              const std::vector<int>& row_counts) {
-  const std::string subject =
-      absl::StrFormat("hidden %d, width %d", hidden, width);
+              const std::vector<int>& row_counts,
+              Format format = Format::kBf16) {
+  const std::string subject = absl::StrFormat(
+      "%s, hidden %d, width %d", FormatName(format), hidden, width);
   ExpectRowsMatch(trial.About(subject), row_counts, [&](Rig& rig) -> RunRows {
-    const MlpWeights weights = rig.RandomMlp(hidden, width);
+    const MlpWeights weights = rig.RandomMlp(hidden, width, format);
     Real* x = rig.RandomReals(row_counts[0] * hidden);
     return [&, weights, x](int rows) -> std::vector<Output> {
       Real* out = rig.PoisonedReals(rows * hidden);
@@ -64,7 +69,7 @@ void CheckMlp(const Trial& trial, int hidden, int width,
                          weights, out});
       // The gate counts twice, because the activation can amplify its error.
       return {{"out", rig.DownloadReals(out, rows * hidden), hidden,
-               /*roundings=*/5}};
+               /*roundings=*/format == Format::kBf16 ? 5 : 9}};
     };
   });
 }
@@ -149,6 +154,26 @@ Checks DenseChecks() {
          CheckLinear(trial, 7168, 1024, kAllRows);        // Attention's output.
          CheckLinear(trial, 1280, 7168, kAllRows);        // The drafter's QKV.
          CheckLinear(trial, 7168, 5376, {70, 33, 8, 1});  // The drafter's taps.
+       }},
+      {"QuantizedLinear", Size::kQuick,
+       [](const Trial& trial) {
+         for (const Format format : {Format::kFp8, Format::kNvfp4}) {
+           CheckLinear(trial, 48, 128, kAllRows, format);
+           CheckLinear(trial, 256, 96, kFewRows, format);
+         }
+       }},
+      {"QuantizedLinearWithLongRows", Size::kSmall,
+       [](const Trial& trial) {
+         for (const Format format : {Format::kFp8, Format::kNvfp4}) {
+           CheckLinear(trial, 16, 8224, {300, 17, 3, 1}, format);
+           CheckMlp(trial, 256, 160, {300, 17, 3, 1}, format);
+         }
+       }},
+      {"QuantizedLinear", Size::kReal,
+       [](const Trial& trial) {
+         CheckLinear(trial, 2112, 7168, kAllRows, Format::kFp8);
+         CheckLinear(trial, 7168, 1024, kAllRows, Format::kFp8);
+         CheckMlp(trial, 7168, 2304, {300, 70, 8, 1}, Format::kNvfp4);
        }},
       {"LinearAsLmHead", Size::kReal,
        [](const Trial& trial) {

@@ -15,7 +15,7 @@ namespace {
 struct ProjectCase {
   int hidden = 128;
   int heads = 1;
-  int query_rank = 32;
+  int query_rank = 32;  // 0 for a single q_proj.
   int context = kTinyLimits.context;
   int first_cell = 0;
   float amplitude = 1.125F;
@@ -47,12 +47,15 @@ std::vector<Output> RunProject(Rig& rig, const ProjectCase& c, int count,
 }
 
 RunRows SetUpProject(Rig& rig, const ProjectCase& c, int most_rows) {
+  const bool low_rank = c.query_rank > 0;
+  const int queries = c.heads * kQueryDim;
   const MlaWeights weights = {
       .heads = c.heads,
-      .down = rig.RandomMatrix(c.query_rank + kMlaCellDim, c.hidden),
-      .query_norm = rig.RandomNorm(c.query_rank).weight,
+      .down = rig.RandomMatrix(
+          (low_rank ? c.query_rank : queries) + kMlaCellDim, c.hidden),
+      .query_norm = low_rank ? rig.RandomNorm(c.query_rank).weight : nullptr,
       .latent_norm = rig.RandomNorm(kLatentDim).weight,
-      .query_up = rig.RandomMatrix(c.heads * kQueryDim, c.query_rank),
+      .query_up = low_rank ? rig.RandomMatrix(queries, c.query_rank) : Matrix{},
       .key_up = rig.RandomMatrix(c.heads * kLatentDim, kHeadDim)};
   const Rotary rotary = rig.RandomRotary(kRopeDim / 2, c.amplitude);
   // With a variance of 1, a missing norm would hardly show.
@@ -288,6 +291,11 @@ Checks MlaChecks() {
          CheckProject(trial, {.hidden = 256, .heads = 8, .query_rank = 128},
                       kFewRows);
          CheckProject(trial, {.heads = 16, .query_rank = 64}, {3, 1});
+       }},
+      {"MlaProjectWithoutQueryLora", Size::kSmall,
+       [](const Trial& trial) {
+         CheckProject(trial, {.heads = 16, .query_rank = 0}, kFewRows);
+         CheckProject(trial, {.query_rank = 0}, kPrefillRows);
        }},
       {"MlaProjectInPrefill", Size::kSmall,
        [](const Trial& trial) {

@@ -23,9 +23,14 @@ struct MoeCase {
   bool normalize = true;
   float bias_radius = 0.1F;  // A large one sends all rows to the same experts.
   Format format = Format::kInt4;
+  Format shared_format = Format::kBf16;
+  int groups = 1;
+  int top_groups = 1;
 };
 
 constexpr float kRoutedScale = 2.827F;
+constexpr Format kOtherFormats[] = {Format::kFp8, Format::kNvfp4,
+                                    Format::kBf16};
 
 // Packed in two uneven parts, the later one first.
 ExpertBank RandomBank(Rig& rig, const MoeCase& c) {
@@ -61,23 +66,53 @@ MoeWeights UploadWeights(Rig& rig, const MoeCase& c, const Router& router) {
           .normalize = c.normalize,
           .scale = kRoutedScale,
           .routed = RandomBank(rig, c),
-          .shared = rig.RandomMlp(c.hidden, c.shared_width)};
+          .shared = rig.RandomMlp(c.hidden, c.shared_width, c.shared_format),
+          .groups = c.groups,
+          .top_groups = c.top_groups};
+}
+
+using Keys = std::vector<std::pair<double, int>>;
+
+constexpr double kLeastGap = 1e-4;
+
+// The keys of the best groups, or none if the last of those nearly ties.
+Keys KeepBestGroups(const MoeCase& c, const Keys& keys) {
+  if (c.top_groups == c.groups) return keys;
+  const int size = c.experts / c.groups;
+  std::vector<std::pair<double, Keys>> groups;
+  for (auto first = keys.begin(); first != keys.end(); first += size) {
+    Keys group(first, first + size);
+    std::ranges::sort(group, std::greater());
+    groups.emplace_back(group[0].first + group[1].first, group);
+  }
+  std::ranges::sort(groups, std::greater());
+  Keys kept;
+  if (groups[c.top_groups - 1].first - groups[c.top_groups].first < kLeastGap) {
+    return kept;
+  }
+  for (const auto& [score, group] : std::span(groups).first(c.top_groups)) {
+    kept.insert(kept.end(), group.begin(), group.end());
+  }
+  return kept;
 }
 
 // A row's experts by FP64 keys, or none if two that matter are so close that
 // the order of an FP32 sum could swap them.
 std::vector<int> ClearChoice(const MoeCase& c, const Router& router,
                              const std::vector<float>& x) {
-  std::vector<std::pair<double, int>> keys(c.experts);
+  Keys keys(c.experts);
   for (int expert = 0; expert < c.experts; ++expert) {
     const double logit = std::inner_product(
         x.begin(), x.end(), &router.matrix[expert * c.hidden], 0.0);
     keys[expert] = {1 / (1 + std::exp(-logit)) + router.bias[expert], expert};
   }
+  keys = KeepBestGroups(c, keys);
+  if (keys.empty()) return {};
   std::ranges::sort(keys, std::greater());
   std::vector<int> experts;
   for (int k = 0; k < c.top_k; ++k) {
-    if (k + 1 < c.experts && keys[k].first - keys[k + 1].first < 1e-4)
+    if (k + 1 < std::ssize(keys) &&
+        keys[k].first - keys[k + 1].first < kLeastGap)
       return {};
     experts.push_back(keys[k].second);
   }
@@ -116,8 +151,8 @@ MoeResult RunMoe(Rig& rig, const MoeWeights& weights, const Real* x,
 void CheckMoe(const Trial& trial, const MoeCase& c,
               const std::vector<int>& row_counts) {
   const std::string subject =
-      absl::StrFormat("hidden %d, %d experts of width %d, top %d", c.hidden,
-                      c.experts, c.width, c.top_k);
+      absl::StrFormat("hidden %d, %d %s experts of width %d, top %d", c.hidden,
+                      c.experts, FormatName(c.format), c.width, c.top_k);
   // Rows with a near tie are drawn again, so that routes must match exactly.
   const Router router(c);
   const std::vector<Row> all_rows = LooseRows(row_counts[0], /*context=*/1);
@@ -211,6 +246,71 @@ Checks MoeChecks() {
          CheckMoe(trial, c, kAllRows);
          c.bias_radius = 8;
          CheckMoe(trial, c, kAllRows);
+       }},
+      {"MoeInOtherFormats", Size::kQuick,
+       [](const Trial& trial) {
+         for (const Format format : kOtherFormats) {
+           CheckMoe(trial,
+                    {.width = 96, .format = format, .shared_format = format},
+                    {300, 17, 1});
+         }
+       }},
+      {"MoeWithWideExperts", Size::kSmall,
+       [](const Trial& trial) {
+         for (const Format format : kOtherFormats) {
+           CheckMoe(trial,
+                    {.hidden = 256,
+                     .experts = 4,
+                     .width = 480,
+                     .shared_width = 32,
+                     .format = format},
+                    {300, 17, 1});
+         }
+       }},
+      {"MoeInGroups", Size::kSmall,
+       [](const Trial& trial) {
+         CheckMoe(trial,
+                  {.experts = 40,
+                   .width = 128,
+                   .top_k = 8,
+                   .groups = 8,
+                   .top_groups = 3},
+                  {300, 17, 1});
+         CheckMoe(trial, {.top_k = 4, .groups = 4, .top_groups = 2}, kFewRows);
+       }},
+      {"MoeInOtherFormats", Size::kReal,
+       [](const Trial& trial) {
+         for (const Format format : kOtherFormats) {
+           CheckMoe(trial,
+                    {.hidden = 7168,
+                     .experts = 12,
+                     .width = 256,
+                     .top_k = 4,
+                     .format = format,
+                     .shared_format = format},
+                    {300, 70, 8, 1});
+         }
+       }},
+      {"MoeOfDeepSeek", Size::kReal,
+       [](const Trial& trial) {
+         CheckMoe(trial,
+                  {.experts = 256,
+                   .top_k = 8,
+                   .format = Format::kFp8,
+                   .groups = 8,
+                   .top_groups = 4},
+                  kAllRows);
+       }},
+      {"MoeOfMoonlight", Size::kReal,
+       [](const Trial& trial) {
+         CheckMoe(trial,
+                  {.hidden = 2048,
+                   .experts = 16,
+                   .width = 1408,
+                   .shared_width = 2816,
+                   .top_k = 6,
+                   .format = Format::kBf16},
+                  {260, 70, 8, 1});
        }},
       {"MoeBiasAndTies", Size::kSmall, CheckMoeBiasAndTies},
   };

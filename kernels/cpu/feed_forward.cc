@@ -47,8 +47,8 @@ std::vector<int> Eligible(const MoeWeights& weights, const Vector& keys) {
   const int size = weights.routed.experts / weights.groups;
   Vector scores;
   for (auto group = keys.begin(); group != keys.end(); group += size) {
-    float best[2];
-    std::partial_sort_copy(group, group + size, best, best + 2, std::greater());
+    Vector best(group, group + size);
+    std::ranges::sort(best, std::greater());
     scores.push_back(best[0] + best[1]);
   }
   std::vector<int> kept = AllRows(weights.groups);

@@ -22,7 +22,7 @@ add_library(kdtree_cuda ${without_cuda}
   collectives/peers.cc collectives/probe.cc collectives/simulated_link.cc
   backend.cc cuda_ops.cc describe.cc queue.cc workspace.cc
   compact_kv.cu draft_attention.cu draft_kv.cu draft_merge.cu
-  experts_decode.cu experts_prefill.cu linear.cu
+  experts_decode.cu experts_prefill.cu linear.cu linear_quantized.cu
   mla_absorb.cu mla_attend.cu mla_dealt.cu mla_merge.cu mla_plan.cu
   move_pages.cu residual.cu route.cu rows.cu
   prompt_attend.cu prompt_expand.cu

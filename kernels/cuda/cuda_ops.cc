@@ -37,14 +37,18 @@ void CudaOps::Mlp(const MlpParams& p) {
 // stored, and its divisor, which query_up passes through, when it is absorbed.
 void CudaOps::MlaProject(const MlaProjectParams& p) {
   const MlaWeights& w = p.weights;
-  LinearOutput down = Rounded(workspace_.query_latents, w.query_up.cols);
+  const bool low_rank = w.query_norm != nullptr;
+  LinearOutput down = Rounded(
+      low_rank ? workspace_.query_latents : workspace_.queries, w.query_rank());
   down.gain = w.query_norm;
   down.exact = workspace_.mla_down;
   cuda::Linear(queue_, blas_, {AsBf16(p.x), p.batch.size, {w.down, down}});
-  cuda::Linear(queue_, blas_,
-               {workspace_.query_latents,
-                p.batch.size,
-                {w.query_up, Rounded(workspace_.queries, w.query_up.rows)}});
+  if (low_rank) {
+    cuda::Linear(queue_, blas_,
+                 {workspace_.query_latents,
+                  p.batch.size,
+                  {w.query_up, Rounded(workspace_.queries, w.query_up.rows)}});
+  }
   const MlaProjections projections = {workspace_.mla_down, workspace_.queries};
   MlaProjectParams absorbed = p;
   absorbed.batch = AbsorbedPart(p.batch);

@@ -48,7 +48,9 @@ class CudaOps : public Backend {
 
   void UseWorkspace(const Workspace& workspace, cublasHandle_t blas) {
     workspace_ = workspace;
-    blas_ = {.handle = blas, .sums = workspace.blas_sums};
+    blas_ = {.handle = blas,
+             .sums = workspace.blas_sums,
+             .weights = workspace.blas_weights};
   }
 
   void UseCollective(GpuCollective* collective) { collective_ = collective; }

@@ -1,13 +1,14 @@
 // What the two kernels for routed experts share.
 #pragma once
 
-#include "kernels/cuda/int4.cuh"
+#include "kernels/cuda/decoders.cuh"
 #include "kernels/cuda/moe.h"
 
 namespace kdtree::cuda {
 
 struct HalfJob {
-  const Int4Panel* panels = nullptr;  // Of this half of expert 0.
+  const std::byte* panels = nullptr;  // Of this half of expert 0.
+  const float2* gains = nullptr;      // By expert, if the format has any.
   int expert_panels = 0;
   int strips = 0;
   int depth = 0;  // Panels in a strip.
@@ -18,18 +19,27 @@ struct HalfJob {
   Bf16* out = nullptr;
   int out_width = 0;
 
-  __device__ const Int4Panel* PanelsOf(int expert) const {
-    return panels + int64_t{expert} * expert_panels;
+  template <typename Decoder>
+  __device__ __forceinline__ const Decoder::Panel* PanelsOf(int expert) const {
+    return reinterpret_cast<const Decoder::Panel*>(panels) +
+           int64_t{expert} * expert_panels;
+  }
+
+  // What the sums of the even and the odd features must be multiplied by.
+  template <typename Decoder>
+  __device__ __forceinline__ float2 GainsOf(int expert) const {
+    return kHasGains<Decoder> ? gains[expert] : float2{1, 1};
   }
 };
 
 inline HalfJob JobOf(Half half, const MoeParams& moe,
                      const ExpertGroups& groups, Bf16* activations) {
   const ExpertBank& bank = moe.weights.routed;
-  const ExpertShape shape = {bank.hidden, bank.width};
+  const ExpertShape shape = {bank.hidden, bank.width, bank.format};
   const bool up = half == Half::kUp;
-  return {.panels = reinterpret_cast<const Int4Panel*>(bank.data) +
-                    (up ? 0 : shape.up_panels()),
+  return {.panels = bank.data +
+                    (up ? 0 : shape.up_panels() * PanelBytes(bank.format)),
+          .gains = GainsOf(bank, half),
           .expert_panels = shape.panels(),
           .strips = up ? shape.up_strips() : shape.down_strips(),
           .depth = up ? shape.up_depth() : shape.down_depth(),

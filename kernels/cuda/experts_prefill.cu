@@ -1,4 +1,4 @@
-// The routed experts for prompts: W4A16 at the speed of the tensor cores.
+// The routed experts for prompts: at the speed of the tensor cores.
 //
 // A block takes a group of one expert's visits through some of its features.
 // The inputs, which all warps need, pass through shared memory. Each weight is
@@ -14,15 +14,16 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kWarpStrips = 2;
-constexpr int kBlockStrips = kWarps * kWarpStrips;
 constexpr int kTileVisits = 8;
 constexpr int kTiles = 12;  // Their sums take 192 of a thread's registers.
 constexpr int kGroupVisits = kTiles * kTileVisits;
 constexpr int kStages = 2;
-constexpr int kLinePieces = kPanelColumns / 8;  // Of 16 bytes.
+constexpr int kStepColumns = 128;  // Of the inputs: one or more panels'.
+constexpr int kLinePieces = kStepColumns / 8;  // Of 16 bytes.
 
-using WarpSums = StripSums[kWarpStrips][kTiles];
+// Registers hold two strips' next group only if its weights have four bits.
+template <typename Decoder>
+constexpr int kStripsOfWarp = kGroupsOf<Decoder> == 4 ? 2 : 1;
 
 // The block copies so many lines of inputs at once, and each thread so many.
 constexpr int kLinesAtOnce = kThreads / kLinePieces;
@@ -31,7 +32,7 @@ constexpr int kThreadLines = kGroupVisits / kLinesAtOnce;
 // Places past a group's end repeat its last visit. They store what that one
 // does, which is cheaper than asking at every store.
 struct PrefillShared {
-  // A panel's columns. Odd visits have each two scale groups swapped, against
+  // A step's columns. Odd visits have each two scale groups swapped, against
   // bank conflicts.
   uint4 inputs[kStages][kGroupVisits][kLinePieces];
   int lines[kLinesAtOnce][kThreadLines];
@@ -86,26 +87,27 @@ __device__ Group FindGroup(const RouteCounters& counters, int index) {
           __reduce_max_sync(kAllLanes, group.visits)};
 }
 
-// Hands the block its inputs, panel after panel and then from the first again.
+// Hands the block its inputs, step after step and then from the first again.
 class InputRing {
  public:
   __device__ __forceinline__ InputRing(const HalfJob& job, int visits,
                                        int passes)
       : job_(job),
         visits_(visits),
+        steps_(CeilDiv(job.x_width, kStepColumns)),
         // Inputs that just fill the stages stay there.
-        unread_(job.depth == kStages ? kStages : job.depth * passes) {
+        unread_(steps_ == kStages ? kStages : steps_ * passes) {
     Fetch(0);
   }
 
-  // Returns the lane's pieces of `panel`, for the first tile.
-  __device__ __forceinline__ const uint4* Await(int panel) {
+  // Returns the lane's pieces of `step`, for the first tile.
+  __device__ __forceinline__ const uint4* Await(int step) {
     const uint4* line = shared().inputs[stage_][threadIdx.x % kWarpSize / 4];
     stage_ ^= 1;
     if (unread_ > 0) {
       AwaitCopies<0>();
       __syncthreads();
-      if (--unread_ > 0) Fetch(panel + 1 < job_.depth ? panel + 1 : 0);
+      if (--unread_ > 0) Fetch(step + 1 < steps_ ? step + 1 : 0);
     }
     return line + threadIdx.x % 4;
   }
@@ -115,10 +117,10 @@ class InputRing {
     return *SharedMemory<PrefillShared>();
   }
 
-  __device__ __forceinline__ void Fetch(int panel) {
+  __device__ __forceinline__ void Fetch(int step) {
     const int first = threadIdx.x / kLinePieces;
     const int piece = threadIdx.x % kLinePieces;
-    const int column = panel * kPanelColumns + piece * 8;
+    const int column = step * kStepColumns + piece * 8;
     const bool present = column < job_.x_width;
     const Bf16* from = Pinned(job_.x + (present ? column : 0));
     int lines[kThreadLines];
@@ -137,7 +139,8 @@ class InputRing {
 
   const HalfJob& job_;
   int visits_;
-  int unread_;  // Panels that are yet to be awaited.
+  int steps_;
+  int unread_;  // Steps that are yet to be awaited.
   int stage_ = 0;
 };
 
@@ -148,9 +151,10 @@ __device__ __forceinline__ bool EndsBefore(int tile, int visits) {
 }
 
 // One scale group. `inputs` is the lane's piece for the first tile.
+template <int kWarpStrips>
 __device__ __forceinline__ void Multiply(
     const GroupOperands (&weights)[kWarpStrips], const uint4* inputs,
-    int visits, WarpSums& sums) {
+    int visits, StripSums (&sums)[kWarpStrips][kTiles]) {
   uint4 next = LoadSharedAhead(inputs);
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
@@ -165,10 +169,10 @@ __device__ __forceinline__ void Multiply(
 
 // The activations take up the `unit` of both halves, which saves the terms a
 // multiplication each.
-template <Half kHalf>
-__device__ __forceinline__ void StoreSums(const HalfJob& job, int visits,
-                                          int first_strip, float unit,
-                                          const WarpSums& sums) {
+template <Half kHalf, int kWarpStrips>
+__device__ __forceinline__ void StoreSums(
+    const HalfJob& job, int visits, int first_strip, float unit, float2 gains,
+    const StripSums (&sums)[kWarpStrips][kTiles]) {
   constexpr int kStripOutputs = kPanelFeatures / (kHalf == Half::kUp ? 2 : 1);
   const PrefillShared& shared = *SharedMemory<PrefillShared>();
   const int lane = threadIdx.x % kWarpSize;
@@ -182,8 +186,10 @@ __device__ __forceinline__ void StoreSums(const HalfJob& job, int visits,
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s) {
       const auto& [low, high] = sums[s][i / 2];
-      const float4 values = i % 2 == 0 ? float4{low.x, low.z, high.x, high.z}
-                                       : float4{low.y, low.w, high.y, high.w};
+      const float4 values =
+          (i % 2 == 0 ? float4{low.x, low.z, high.x, high.z}
+                      : float4{low.y, low.w, high.y, high.w}) *
+          float4{gains.x, gains.y, gains.x, gains.y};
       if constexpr (kHalf == Half::kUp) {
         const auto [gate, up, next_gate, next_up] = values * unit;
         const float weight = shared.weights[visit] * unit;
@@ -201,6 +207,11 @@ __device__ __forceinline__ void StoreSums(const HalfJob& job, int visits,
 template <typename Decoder, Half kHalf>
 __global__ void __launch_bounds__(kThreads, 2)
     PrefillExpertsKernel(const __grid_constant__ HalfJob job, int passes) {
+  constexpr int kWarpStrips = kStripsOfWarp<Decoder>;
+  constexpr int kBlockStrips = kWarps * kWarpStrips;
+  constexpr int kGroups = kGroupsOf<Decoder>;
+  constexpr int kStepPanels = kStepColumns / PanelColumns(Decoder::kFormat);
+  const auto load = [](const uint4* codes) { return LoadWeights(codes); };
   AwaitPreviousKernel();
   const auto [expert, first_visit, visits] =
       FindGroup(*job.groups.counters, blockIdx.y);
@@ -220,21 +231,24 @@ __global__ void __launch_bounds__(kThreads, 2)
   int strip = block_strip + WarpIndex() * kWarpStrips;
   // Strips come in pairs, whose panels are always this far apart.
   const int apart = kHalf == Half::kUp ? job.depth : 1;
-  const auto panels_at = [&, all = job.PanelsOf(expert)](int strip, int panel) {
+  const auto panels_at = [&, all = job.PanelsOf<Decoder>(expert)](int strip,
+                                                                  int panel) {
     if (panel == job.depth) panel = 0, strip += kBlockStrips;
-    return all + PanelIndex<kHalf>(min(strip, job.strips - kWarpStrips), panel,
-                                   job.strips, job.depth);
+    return all + PanelIndex<Decoder::kFormat, kHalf>(
+                     min(strip, job.strips - kWarpStrips), panel, job.strips,
+                     job.depth);
   };
   const typename Decoder::Panel* panels = panels_at(strip, 0);
   typename Decoder::Packed packed[kWarpStrips];
 #pragma unroll
   for (int s = 0; s < kWarpStrips; ++s)
-    packed[s] = Decoder::Fetch(panels[s * apart], 0);
+    packed[s] = Decoder::Fetch(panels[s * apart], 0, load);
   InputRing ring(job, visits, passes);
   for (; passes > 0; --passes, strip += kBlockStrips) {
-    WarpSums sums;
+    StripSums sums[kWarpStrips][kTiles];
+    const uint4* inputs = nullptr;
     for (int panel = 0; panel < job.depth; ++panel) {
-      const uint4* inputs = ring.Await(panel);
+      if (panel % kStepPanels == 0) inputs = ring.Await(panel / kStepPanels);
       const auto* later = panels_at(strip, panel + 1);
       if (threadIdx.x % kWarpSize == 0) {
         if (kHalf == Half::kDown) {
@@ -245,21 +259,23 @@ __global__ void __launch_bounds__(kThreads, 2)
         }
       }
 #pragma unroll 1
-      for (int group = 0; group < kPanelGroups; ++group) {
+      for (int group = 0; group < kGroups; ++group) {
         GroupOperands weights[kWarpStrips];
-        if (group + 1 == kPanelGroups) panels = later;
+        if (group + 1 == kGroups) panels = later;
 #pragma unroll
         for (int s = 0; s < kWarpStrips; ++s) {
           weights[s] = Decoder::Decode(packed[s]);
           packed[s] =
-              Decoder::Fetch(panels[s * apart], (group + 1) % kPanelGroups);
+              Decoder::Fetch(panels[s * apart], (group + 1) % kGroups, load);
         }
-        Multiply(weights, inputs + (group ^ threadIdx.x / 4 % 2) * 4, visits,
+        const int place = panel % kStepPanels * kGroups + group;
+        Multiply(weights, inputs + (place ^ threadIdx.x / 4 % 2) * 4, visits,
                  sums);
       }
     }
     if (strip < job.strips)
-      StoreSums<kHalf>(job, visits, strip, Decoder::kUnit, sums);
+      StoreSums<kHalf>(job, visits, strip, Decoder::kUnit,
+                       job.GainsOf<Decoder>(expert), sums);
   }
 }
 
@@ -270,7 +286,7 @@ void LaunchHalf(Queue& queue, const MoeParams& moe, const ExpertGroups& groups,
   // end at about the same time.
   constexpr int kBlockPanels = 16;
   const HalfJob job = JobOf(kHalf, moe, groups, activations);
-  const int all_passes = CeilDiv(job.strips, kBlockStrips);
+  const int all_passes = CeilDiv(job.strips, kWarps * kStripsOfWarp<Decoder>);
   const int blocks = CeilDiv(all_passes, CeilDiv(kBlockPanels, job.depth));
   const int most_groups =
       MaxExpertGroups(moe.batch.size * moe.weights.top_k,
@@ -286,8 +302,10 @@ void LaunchHalf(Queue& queue, const MoeParams& moe, const ExpertGroups& groups,
 
 void PrefillExperts(Queue& queue, const MoeParams& moe,
                     const ExpertGroups& groups, Bf16* activations) {
-  LaunchHalf<Int4Decoder, Half::kUp>(queue, moe, groups, activations);
-  LaunchHalf<Int4Decoder, Half::kDown>(queue, moe, groups, activations);
+  WithDecoder(moe.weights.routed.format, [&]<typename Decoder>(Decoder) {
+    LaunchHalf<Decoder, Half::kUp>(queue, moe, groups, activations);
+    LaunchHalf<Decoder, Half::kDown>(queue, moe, groups, activations);
+  });
   queue.Note(cudaMemsetAsync(groups.counters, 0, sizeof(RouteCounters),
                              queue.stream()));
 }

@@ -3,13 +3,6 @@
 namespace kdtree::cuda {
 namespace {
 
-template <typename Linear>
-__global__ void __launch_bounds__(Linear::kThreads, Linear::kResident)
-    LinearKernel(const __grid_constant__ LinearJob job,
-                 const __grid_constant__ LinearTiling tiling) {
-  Linear::Run(job, tiling, blockIdx.y);
-}
-
 __global__ void StoreSumsKernel(const float* sums, Product product) {
   AwaitPreviousKernel();
   const int row = blockIdx.x;
@@ -23,7 +16,9 @@ __global__ void StoreSumsKernel(const float* sums, Product product) {
 
 void LargeProduct(Queue& queue, const Blas& blas, const Bf16* x, int rows,
                   Product product) {
-  const Matrix& weight = product.weight;
+  const Matrix weight = product.weight.format == Format::kBf16
+                            ? product.weight
+                            : DecodeMatrix(queue, product.weight, blas.weights);
   const auto multiply = [&](void* out, cudaDataType type, int stride) {
     const float one = 1;
     const float zero = 0;
@@ -57,11 +52,15 @@ void Linear(Queue& queue, const Blas& blas, const LinearJob& job) {
     }
     return;
   }
-  WithLinearKernel(job, queue.gpu(),
-                   [&]<typename Linear>(Linear, const LinearTiling& tiling) {
-                     queue.Launch(LinearKernel<Linear>, tiling.grid, job,
-                                  tiling);
-                   });
+  const Format format = job.first.weight.format;
+  if (job.second.weight.rows > 0 && job.second.weight.format != format) {
+    Linear(queue, blas, {job.x, job.rows, job.first});
+    Linear(queue, blas, {job.x, job.rows, job.second});
+  } else if (format == Format::kBf16) {
+    LaunchLinear<Bf16Lines>(queue, job);
+  } else {
+    QuantizedLinear(queue, job);
+  }
 }
 
 }  // namespace kdtree::cuda

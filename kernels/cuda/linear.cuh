@@ -8,7 +8,7 @@ namespace kdtree::cuda {
 
 // Calls `launch(kernel, tiling)`, where the type of `kernel` has the block's
 // code, as Run, and its size.
-template <typename Launch>
+template <typename Lines, typename Launch>
 void WithLinearKernel(const LinearJob& job, const Gpu& gpu, Launch launch) {
   const LinearTiling sliced = Slice(job, gpu);
   const int features = job.first.weight.rows + job.second.weight.rows;
@@ -16,13 +16,13 @@ void WithLinearKernel(const LinearJob& job, const Gpu& gpu, Launch launch) {
     LinearTiling tiling = kernel.Tile(job, sliced);
     tiling.ahead = ReadAhead::Plan(
         gpu, features, kernel.kStages * tiling.slices * kStepColumns,
-        job.first.weight.cols, tiling.grid);
+        job.first.weight, tiling.grid);
     if (tiling.grid.blocks.z == 1) {
       const Matrix& larger = 2 * job.first.weight.rows < features
                                  ? job.second.weight
                                  : job.first.weight;
       tiling.grid.read_once = larger.data;
-      tiling.grid.read_once_bytes = sizeof(Bf16) * larger.rows * larger.cols;
+      tiling.grid.read_once_bytes = larger.bytes();
     }
     launch(kernel, tiling);
   };
@@ -31,15 +31,39 @@ void WithLinearKernel(const LinearJob& job, const Gpu& gpu, Launch launch) {
   const bool small =
       CeilDiv(features, 64) * sliced.slices <= gpu.multiprocessors;
   if (job.rows <= 2)
-    return small ? use(NarrowLinear<8, 2>{}) : use(NarrowLinear<16, 2>{});
+    return small ? use(NarrowLinear<Lines, 8, 2>{})
+                 : use(NarrowLinear<Lines, 16, 2>{});
   if (job.rows <= 8)
-    return small ? use(NarrowLinear<8, 8>{}) : use(NarrowLinear<16, 8>{});
+    return small ? use(NarrowLinear<Lines, 8, 8>{})
+                 : use(NarrowLinear<Lines, 16, 8>{});
   const int rows =
       job.rows > (small ? 32 : 128) ? CeilDiv(job.rows, 2) : job.rows;
-  if (rows <= 16) return use(WideLinear<16>{});
-  if (rows <= 32) return use(WideLinear<32>{});
-  if (rows <= 64) return use(WideLinear<64>{});
-  use(WideLinear<128>{});
+  if (rows <= 16) return use(WideLinear<Lines, 16>{});
+  if (rows <= 32) return use(WideLinear<Lines, 32>{});
+  if (rows <= 64) return use(WideLinear<Lines, 64>{});
+  use(WideLinear<Lines, 128>{});
 }
+
+template <typename Linear>
+__global__ void __launch_bounds__(Linear::kThreads, Linear::kResident)
+    LinearKernel(const __grid_constant__ LinearJob job,
+                 const __grid_constant__ LinearTiling tiling) {
+  Linear::Run(job, tiling, blockIdx.y);
+}
+
+template <typename Lines>
+void LaunchLinear(Queue& queue, const LinearJob& job) {
+  WithLinearKernel<Lines>(
+      job, queue.gpu(),
+      [&]<typename Linear>(Linear, const LinearTiling& tiling) {
+        queue.Launch(LinearKernel<Linear>, tiling.grid, job, tiling);
+      });
+}
+
+// LaunchLinear for FP8 and NVFP4.
+void QuantizedLinear(Queue& queue, const LinearJob& job);
+
+// The same weights as those kernels multiply by, in BF16 at `out`.
+Matrix DecodeMatrix(Queue& queue, const Matrix& weight, Bf16* out);
 
 }  // namespace kdtree::cuda

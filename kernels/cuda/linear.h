@@ -1,4 +1,4 @@
-// Dense BF16 products, from one row to a whole prompt.
+// Dense products, from one row to a whole prompt.
 #pragma once
 
 #include <cublas_v2.h>
@@ -46,7 +46,8 @@ struct LinearJob {
 // Where products of more than kSameBitsRows rows are computed.
 struct Blas {
   cublasHandle_t handle = nullptr;
-  float* sums = nullptr;  // [rows, weight.rows].
+  float* sums = nullptr;    // [rows, weight.rows].
+  Bf16* weights = nullptr;  // Room to decode a quantised matrix.
 };
 
 void Linear(Queue& queue, const Blas& blas, const LinearJob& job);

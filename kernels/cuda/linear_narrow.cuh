@@ -12,7 +12,8 @@
 
 namespace kdtree::cuda {
 
-template <int kFeatures, int kRows>  // Of a warp: 8 or 16, and 2 or 8.
+// The features and rows are a warp's: 8 or 16, and 2 or 8.
+template <typename Lines, int kFeatures, int kRows>
 struct NarrowLinear {
   static constexpr int kWarps = kMaxSlices;
   static constexpr int kThreads = kWarps * kWarpSize;
@@ -22,12 +23,14 @@ struct NarrowLinear {
   // A stage of one warp, and at the end its sums.
   union Slot {
     struct {
-      Line weights[kFeatures];
+      typename Lines::template Tile<kFeatures> weights;
       Line inputs[kRows];
     } step;
     float sums[8][kSumStride];
   };
-  static constexpr int kStages = kMaxSharedBytes / (kWarps * sizeof(Slot));
+  // ReadAhead adds a flag.
+  static constexpr int kStages =
+      (kMaxSharedBytes - sizeof(int)) / (kWarps * sizeof(Slot));
 
   static LinearTiling Tile(const LinearJob& job, LinearTiling t) {
     const int block_features = kWarps / t.slices * kFeatures;
@@ -60,9 +63,8 @@ struct NarrowLinear {
     // Columns from the warp's current step to the end of a row.
     int left = feature < weight.rows ? weight.cols - first_column : 0;
 
-    LineCopier<kFeatures, kWarpSize> weights(
-        weight.data + int64_t{feature} * weight.cols, weight.cols, kFeatures,
-        first_column, stride);
+    typename Lines::template Copier<kFeatures, kWarpSize> weights(
+        weight, feature, first_column, stride);
     LineCopier<kRows, kWarpSize> inputs(job.x, weight.cols, job.rows,
                                         first_column, stride);
 #pragma unroll 1
@@ -71,9 +73,8 @@ struct NarrowLinear {
       weights.CopyStep(ring[stage * kWarps].step.weights);
     }
 
-    const int weight_place = Pinned(PlaceOf(lane % kFeatures, lane / 16));
-    const int input_place =
-        Pinned(PlaceOf(min(lane % 8, job.rows - 1), lane / 8));
+    const int weight_place = Pinned(Lines::WeightPlace(0, kFeatures));
+    const int input_place = Pinned(Lines::InputPlace(0, job.rows));
     // In the last phase a warp has a row, and a lane four features.
     const int out_feature = lane * 4;
     const bool has_output =
@@ -84,8 +85,7 @@ struct NarrowLinear {
     const int out_place =
         Pinned((out_feature / kFeatures << slice_bits) * sizeof(Slot) +
                (warp * kSumStride + out_feature % kFeatures) * sizeof(float));
-    t.ahead.Await(weight.data + int64_t{first_feature} * weight.cols,
-                  weight.cols,
+    t.ahead.Await(weight, first_feature, /*stride=*/1,
                   min(block_features, weight.rows - first_feature));
     inputs.template CopySteps<kStages>(ring->step.inputs, kWarps * sizeof(Slot),
                                        left);
@@ -93,8 +93,8 @@ struct NarrowLinear {
     for (int stage = 0; stage < kStages; ++stage) CommitCopies();
 
     // Each operand is replaced by the next step's as soon as it has been used.
-    WeightStep w;
-    InputStep x;
+    WeightStep<Lines> w;
+    InputStep<Lines> x;
     AwaitCopies<kStages - 1>();
     __syncwarp();
     w.Load(ring->step.weights, weight_place);

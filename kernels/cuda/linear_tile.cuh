@@ -104,29 +104,73 @@ class LineCopier {
   int place_;
 };
 
-// The operands of a step. `place` is PlaceOf the lane's line and first piece:
-// for weights, line lane % 16 and piece lane / 16; for inputs, line lane % 8
-// and piece lane / 8.
-struct WeightStep {
-  uint4 quarters[4];
+// All that the kernels know of a format: how a step of weights is copied to a
+// Tile in shared memory, and how the lanes take their operands from there and
+// from the inputs. A lane's places are for the 16 or 8 lines from `first_line`,
+// of which `lines` exist.
+struct Bf16Lines {
+  template <int kLines>
+  using Tile = Line[kLines];
 
-  __device__ __forceinline__ void LoadQuarter(const Line* lines, int place,
-                                              int i) {
-    quarters[i] = LoadMatrices(lines->pieces + (place ^ 2 * i));
+  template <int kLines, int kThreads>
+  struct Copier : LineCopier<kLines, kThreads> {
+    __device__ __forceinline__ Copier(const Matrix& weight, int first_line,
+                                      int first_column, int stride)
+        : LineCopier<kLines, kThreads>(
+              weight.data + int64_t{first_line} * weight.cols, weight.cols,
+              weight.rows - first_line, first_column, stride) {}
+  };
+
+  __device__ __forceinline__ static int WeightPlace(int first_line, int lines) {
+    const int lane = threadIdx.x % kWarpSize;
+    return PlaceOf(first_line + lane % lines, lane / 16);
   }
 
-  __device__ __forceinline__ void Load(const Line* lines, int place) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) LoadQuarter(lines, place, i);
+  __device__ __forceinline__ static int InputPlace(int first_line, int lines) {
+    const int lane = threadIdx.x % kWarpSize;
+    return PlaceOf(first_line + min(lane % 8, lines - 1), lane / 8);
+  }
+
+  // `line` is added to the line of `place`.
+  __device__ __forceinline__ static uint4 LoadQuarter(const Line* tile,
+                                                      int line, int place,
+                                                      int i) {
+    return LoadMatrices(tile[line].pieces + (place ^ 2 * i));
+  }
+
+  __device__ __forceinline__ static uint4 LoadHalf(const Line* lines, int place,
+                                                   int i) {
+    return LoadMatrices(lines->pieces + (place ^ 4 * i));
   }
 };
 
+// The operands of a step.
+template <typename Lines>
+struct WeightStep {
+  uint4 quarters[4];
+
+  template <typename Tile>
+  __device__ __forceinline__ void LoadQuarter(const Tile& tile, int place,
+                                              int i) {
+    quarters[i] = Lines::LoadQuarter(tile, 0, place, i);
+  }
+
+  template <typename Tile>
+  __device__ __forceinline__ void Load(const Tile& tile, int place,
+                                       int line = 0) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      quarters[i] = Lines::LoadQuarter(tile, line, place, i);
+  }
+};
+
+template <typename Lines>
 struct InputStep {
   uint4 halves[2];
 
   __device__ __forceinline__ void LoadHalf(const Line* lines, int place,
                                            int i) {
-    halves[i] = LoadMatrices(lines->pieces + (place ^ 4 * i));
+    halves[i] = Lines::LoadHalf(lines, place, i);
   }
 
   __device__ __forceinline__ void Load(const Line* lines, int place) {
@@ -135,10 +179,10 @@ struct InputStep {
   }
 };
 
-__device__ __forceinline__ void MultiplyQuarter(float4& sums,
-                                                const WeightStep& weights,
-                                                const InputStep& inputs,
-                                                int i) {
+template <typename Lines>
+__device__ __forceinline__ void MultiplyQuarter(
+    float4& sums, const WeightStep<Lines>& weights,
+    const InputStep<Lines>& inputs, int i) {
   const uint4& x = inputs.halves[i / 2];
   Mma(sums, weights.quarters[i], i % 2 == 0 ? x.x : x.z,
       i % 2 == 0 ? x.y : x.w);

@@ -11,7 +11,7 @@
 
 namespace kdtree::cuda {
 
-template <int kRows>  // Of a block: 16, 32, 64 or 128.
+template <typename Lines, int kRows>  // Rows of a block: 16, 32, 64 or 128.
 struct WideLinear {
   static constexpr int kFeatures = 64;
   static constexpr int kWarps = 4;
@@ -23,7 +23,7 @@ struct WideLinear {
   static constexpr int kSumStride = kFeatures + 4;
 
   struct Stage {
-    Line weights[kFeatures];
+    typename Lines::template Tile<kFeatures> weights;
     Line inputs[kRows];
   };
   static constexpr int kStages = 72 * 1024 / sizeof(Stage);
@@ -48,15 +48,15 @@ struct WideLinear {
   __device__ __forceinline__ static void Multiply(
       const Stage& stage, int weight_place, int input_place,
       float4 (&sums)[kRowTiles][kFeatureTiles]) {
-    WeightStep w[kFeatureTiles];
+    WeightStep<Lines> w[kFeatureTiles];
 #pragma unroll
     for (int j = 0; j < kFeatureTiles; ++j)
-      w[j].Load(stage.weights + j * 16, weight_place);
+      w[j].Load(stage.weights, weight_place, j * 16);
     // Two independent sums at a time hide each other's latency.
     constexpr int kAtOnce = 2 / kFeatureTiles;
 #pragma unroll
     for (int first = 0; first < kRowTiles; first += kAtOnce) {
-      InputStep x[kAtOnce];
+      InputStep<Lines> x[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
         x[i].Load(stage.inputs + (first + i) * 8, input_place);
@@ -77,7 +77,6 @@ struct WideLinear {
     t.ahead.Prepare();
     const Product& product = group < t.first_groups ? job.first : job.second;
     const Matrix weight = product.weight;
-    const int lane = threadIdx.x % kWarpSize;
     const int warp = threadIdx.x / kWarpSize;
     const int first_feature =
         (group < t.first_groups ? group : group - t.first_groups) * kFeatures;
@@ -91,9 +90,8 @@ struct WideLinear {
         weight.cols -
         first_column;  // Columns from the current step to the end of a row.
 
-    LineCopier<kFeatures, kThreads> weights(
-        weight.data + int64_t{first_feature} * weight.cols, weight.cols,
-        weight.rows - first_feature, first_column, stride);
+    typename Lines::template Copier<kFeatures, kThreads> weights(
+        weight, first_feature, first_column, stride);
     LineCopier<kRows, kThreads> inputs(job.x + first_row * weight.cols,
                                        weight.cols, rows, first_column, stride);
 #pragma unroll 1
@@ -104,15 +102,13 @@ struct WideLinear {
 
     const int warp_row = warp % kRowWarps * kRowTiles * 8;
     const int warp_feature = warp / kRowWarps * kFeatureTiles * 16;
-    const int weight_place =
-        Pinned(PlaceOf(warp_feature + lane % 16, lane / 16));
-    const int input_place = Pinned(PlaceOf(warp_row + lane % 8, lane / 8));
+    const int weight_place = Pinned(Lines::WeightPlace(warp_feature, 16));
+    const int input_place = Pinned(Lines::InputPlace(warp_row, 8));
     // The blocks that share these features take turns at them.
     const int turn = blockIdx.z * gridDim.x + blockIdx.x;
     const int turns = gridDim.z * gridDim.x;
     t.ahead.Await(
-        weight.data + int64_t{first_feature + turn} * weight.cols,
-        turns * weight.cols,
+        weight, first_feature + turn, turns,
         CeilDiv(min(kFeatures, weight.rows - first_feature) - turn, turns));
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {

@@ -25,6 +25,10 @@ __device__ __forceinline__ void Store(void* to, T value) {
   *static_cast<T*>(to) = value;
 }
 
+__device__ __forceinline__ uint32_t WordOf(uint4 words, int i) {
+  return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+}
+
 __device__ __forceinline__ Bf16 Narrow(float value) {
   return {static_cast<uint16_t>(PackPair(value, 0))};
 }

@@ -1,6 +1,7 @@
 // Finishes MlaProject: absorbs and rotates the queries, and fills the cache.
 //
-// MlaProjections::down is settled, so the norms are worked out before the wait.
+// The launch for query_up settles MlaProjections::down, so the norms are worked
+// out before the wait. A model with a single q_proj has no such launch.
 
 #include <algorithm>
 
@@ -25,12 +26,13 @@ __device__ void CacheRows(const MlaProjectParams& p, const MlaProjections& in) {
 #pragma unroll
   for (int i = 0; i < kPieces; ++i)
     gain[i] = Load<uint2>(p.weights.latent_norm + (i * kWarpSize + lane) * 4);
+  if (p.weights.query_norm == nullptr) AwaitEarlierKernels();
 
   for (int r = blockIdx.y * kWarps + threadIdx.x / kWarpSize; r < p.batch.size;
        r += gridDim.y * kWarps) {
     const Row row = p.batch.rows[r];
     const float* from =
-        in.down + int64_t{r} * p.weights.down.rows + p.weights.query_up.cols;
+        in.down + int64_t{r} * p.weights.down.rows + p.weights.query_rank();
     const auto key = Load<float2>(from + kLatentDim + lane * 2);
     float4 latent[kPieces];
     float squares = 0;
@@ -54,7 +56,8 @@ __device__ void CacheRows(const MlaProjectParams& p, const MlaProjections& in) {
 __device__ float QueryInverseRms(const MlaProjectParams& p,
                                  const MlaProjections& in, int row) {
   constexpr int kAtOnce = 6;
-  const int rank = p.weights.query_up.cols;
+  if (p.weights.query_norm == nullptr) return 1;
+  const int rank = p.weights.query_rank();
   const float* latent = in.down + int64_t{row} * p.weights.down.rows;
   float squares = 0;
   for (int first = threadIdx.x % kWarpSize * 4; first < rank;

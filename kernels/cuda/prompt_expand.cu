@@ -44,14 +44,14 @@ __global__ void RotateQueriesKernel(const __grid_constant__ MlaProjectParams p,
   const int lane = threadIdx.x % kWarpSize;
   const int64_t row = Item();
   if (row >= p.batch.size) return;
-  const int rank = p.weights.query_up.cols;
+  const int rank = p.weights.query_up.cols;  // 0 with a single q_proj.
   const float* latent = in.down + row * p.weights.down.rows;
   float squares = 0;
 #pragma unroll 4
   for (int i = lane * 4; i < rank; i += kWarpSize * 4)
     squares += SumOfSquares(Load<float4>(latent + i));
   const float inverse_rms =
-      InverseRms(WarpSum(squares), rank, kLatentNormEpsilon);
+      rank > 0 ? InverseRms(WarpSum(squares), rank, kLatentNormEpsilon) : 1;
 
   const int heads = p.weights.heads;
   const int position = p.batch.rows[row].position;

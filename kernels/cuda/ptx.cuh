@@ -127,6 +127,24 @@ __device__ __forceinline__ void CopyAsyncIf(bool wanted, void* shared,
       : "memory");
 }
 
+// The same for 4, 8 or 16 bytes.
+template <int kBytes>
+__device__ __forceinline__ void CopyBytesAsyncIf(bool wanted, void* shared,
+                                                 const void* global,
+                                                 bool present) {
+  if constexpr (kBytes == 16) {
+    CopyAsyncIf(wanted, shared, global, present);
+  } else {
+    asm volatile(
+        "{ .reg .pred p;\n setp.ne.b32 p, %3, 0;\n"
+        "@p cp.async.ca.shared.global [%0], [%1], %4, %2; }" ::"r"(
+            SharedAddress(shared)),
+        "l"(global), "r"(present ? kBytes : 0), "r"(static_cast<int>(wanted)),
+        "n"(kBytes)
+        : "memory");
+  }
+}
+
 // Weights and KV pass through L2 once. Evicting them first keeps activations,
 // tables and the kernels' own code there. Only for bulk copies: given a
 // policy, ptxas 13.0 can turn CopyAsync into an illegal instruction.
@@ -405,6 +423,15 @@ __device__ __forceinline__ uint32_t MaskAndSet(uint32_t value, uint32_t mask,
       : "=r"(result)
       : "r"(value), "r"(mask), "r"(bits));
   return result;
+}
+
+// The bytes 2i and 2i + 1 of a word, each sign-extended to half of one.
+__device__ __forceinline__ uint32_t SignExtendBytes(uint32_t word, int i) {
+  uint32_t halves;
+  asm("prmt.b32 %0, %1, 0, %2;"
+      : "=r"(halves)
+      : "r"(word), "r"(i == 0 ? 0x9180 : 0xB3A2));
+  return halves;
 }
 
 // A word holds two BF16 values, the first in its low half.

@@ -14,23 +14,27 @@
 namespace kdtree::cuda {
 
 struct ReadAhead {
-  int first_column = 0;
-  int bytes = 0;       // Of each line, from first_column.
+  int line_bytes = 0;
+  int first_byte = 0;
+  int bytes = 0;       // Of each line, from first_byte.
   int cycles = 0;      // From one of a block's lines to the next.
   int flag_place = 0;  // In shared memory.
 
-  // For `lines` of `columns`, which the blocks of `grid` share evenly. Adds the
-  // flag to their shared memory.
+  // For `lines` like those of `weight`, which the blocks of `grid` share
+  // evenly. Adds the flag to their shared memory.
   static ReadAhead Plan(const Gpu& gpu, int lines, int first_column,
-                        int columns, Grid& grid) {
+                        const Matrix& weight, Grid& grid) {
     constexpr float kShareOfMemory = 0.8F;
     const int most_bytes = gpu.l2_bytes / 2 / lines / 128 * 128;
-    ReadAhead plan = {.first_column = first_column,
+    const RowLayout layout = weight.layout();
+    ReadAhead plan = {.line_bytes = layout.bytes,
+                      .first_byte = first_column * layout.code_bits / 8,
                       .flag_place = static_cast<int>(grid.shared_bytes)};
     grid.shared_bytes += sizeof(int);
     if (!gpu.overlap) return plan;
-    plan.bytes =
-        std::clamp<int>((columns - first_column) * sizeof(Bf16), 0, most_bytes);
+    plan.bytes = first_column < weight.cols
+                     ? std::min(layout.bytes - plan.first_byte, most_bytes)
+                     : 0;
     plan.cycles = plan.bytes * grid.blocks.x * grid.blocks.y * grid.blocks.z /
                   (kShareOfMemory * gpu.bytes_per_cycle);
     return plan;
@@ -49,18 +53,19 @@ struct ReadAhead {
     if (threadIdx.x >= kWarpSize && Awoken() == 0) AwaitCopies<0>();
   }
 
-  // AwaitPreviousKernel, during which the second warp asks for `count` lines.
-  __device__ __forceinline__ void Await(const Bf16* line, int stride,
-                                        int count) const {
+  // AwaitPreviousKernel, during which the second warp asks for `count` lines,
+  // each `stride` after the last.
+  __device__ __forceinline__ void Await(const Matrix& weight, int line,
+                                        int stride, int count) const {
     if (WarpIndex() == 1 && bytes > 0) {
-      const auto* from =
-          reinterpret_cast<const std::byte*>(line + first_column);
+      const auto* from = reinterpret_cast<const std::byte*>(weight.data) +
+                         int64_t{line} * line_bytes + first_byte;
       uint32_t due = Cycles();
 #pragma unroll 1
       while (count > 0 && Awoken() == 0) {
         if (static_cast<int32_t>(Cycles() - due) < 0) continue;
         if (threadIdx.x % kWarpSize == 0) PrefetchToL2(from, bytes);
-        from += stride * sizeof(Bf16);
+        from += stride * line_bytes;
         due += cycles;
         --count;
       }

@@ -22,6 +22,7 @@ struct Ranking {
   Route routes[kMaxTopK];        // With plain scores for weights.
   Bid bids[kMaxExperts];         // Usually about twenty.
   float scores[kMaxExperts];     // By bid.
+  uint32_t keys[kMaxExperts];    // By expert, for scoring groups.
   uint32_t bid_count;
 };
 
@@ -75,6 +76,36 @@ class Router {
     if (threadIdx.x < w.top_k) job_.moe.routes[row_ * w.top_k + lane_] = {};
   }
 
+  // Clears the keys of the experts outside the best groups. In every warp, lane
+  // g scores group g, from a place of its own to avoid bank conflicts.
+  __device__ __forceinline__ void KeepBestGroups(uint32_t (&keys)[kShare]) {
+    const MoeWeights& w = job_.moe.weights;
+    const int size = w.routed.experts / w.groups;
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) ranking_.keys[ExpertOf(i)] = keys[i];
+    __syncthreads();
+    const uint32_t* group = ranking_.keys + min(lane_, w.groups - 1) * size;
+    uint32_t best = 0;
+    uint32_t second = 0;
+#pragma unroll 4
+    for (int i = 0, at = lane_ % size; i < size; ++i) {
+      second = max(second, min(best, group[at]));
+      best = max(best, group[at]);
+      at = at + 1 < size ? at + 1 : 0;
+    }
+    const uint32_t score = SortKey(FromSortKey(best) + FromSortKey(second));
+    int better = 0;
+#pragma unroll 1
+    for (int other = 0; other < w.groups; ++other) {
+      const uint32_t theirs = __shfl_sync(kAllLanes, score, other);
+      better += theirs > score || (theirs == score && other < lane_);
+    }
+    const uint32_t kept = __ballot_sync(kAllLanes, better < w.top_groups);
+#pragma unroll
+    for (int i = 0; i < kShare; ++i)
+      keys[i] *= kept >> min(ExpertOf(i) / size, kWarpSize - 1) & 1;
+  }
+
   // Every set has an expert that reaches the least of the sets' best keys. So
   // none below that can be chosen, and few are above it.
   __device__ __forceinline__ void PlaceBids() {
@@ -86,6 +117,7 @@ class Router {
       keys[i] = max(SortKey(scores[i] + biases_[i]), 1U) *
                 (ExpertOf(i) < job_.moe.weights.routed.experts);
     }
+    if (job_.moe.weights.groups > 1) KeepBestGroups(keys);
 #pragma unroll
     for (int i = 0; i < kShare; i += kSetShare) {
       static_assert(kSetShare == 2);
@@ -186,7 +218,7 @@ __global__ void __launch_bounds__(Linear::kThreads, Linear::kResident)
 void RouteBeside(Queue& queue, const Blas& blas, const RouteJob& route,
                  const LinearJob& beside) {
   const int rows = route.moe.batch.size;
-  if (rows > kSameBitsRows) {
+  if (rows > kSameBitsRows || beside.first.weight.format != Format::kBf16) {
     Linear(queue, blas, beside);
     queue.Launch(RouteKernel,
                  {.blocks = dim3(rows),
@@ -195,17 +227,17 @@ void RouteBeside(Queue& queue, const Blas& blas, const RouteJob& route,
                  route);
     return;
   }
-  WithLinearKernel(beside, queue.gpu(),
-                   [&]<typename Linear>(Linear, const LinearTiling& tiling) {
-                     Grid grid = tiling.grid;
-                     const int route_groups =
-                         CeilDiv<int>(rows, grid.blocks.x * grid.blocks.z);
-                     grid.blocks.y += route_groups;
-                     grid.shared_bytes =
-                         std::max(grid.shared_bytes, sizeof(Ranking));
-                     queue.Launch(RouteBesideKernel<Linear>, grid, route,
-                                  route_groups, beside, tiling);
-                   });
+  WithLinearKernel<Bf16Lines>(
+      beside, queue.gpu(),
+      [&]<typename Linear>(Linear, const LinearTiling& tiling) {
+        Grid grid = tiling.grid;
+        const int route_groups =
+            CeilDiv<int>(rows, grid.blocks.x * grid.blocks.z);
+        grid.blocks.y += route_groups;
+        grid.shared_bytes = std::max(grid.shared_bytes, sizeof(Ranking));
+        queue.Launch(RouteBesideKernel<Linear>, grid, route, route_groups,
+                     beside, tiling);
+      });
 }
 
 }  // namespace kdtree::cuda

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "kernels/cuda/int4.cuh"
+#include "kernels/cuda/decoders.cuh"
 #include "kernels/cuda/settle.h"
 #include "kernels/cuda/weights.h"
 #include "kernels/random_weights.h"
@@ -8,53 +8,37 @@
 namespace kdtree::cuda {
 namespace {
 
-__device__ uint32_t PairNibbles(uint32_t codes) {
-  uint32_t paired = 0;
-#pragma unroll
-  for (int column = 0; column < 8; ++column) {
-    paired |= (codes >> 4 * column & 15) << (column / 2 * 4 + column % 2 * 16);
-  }
-  return paired;
-}
-
-// A block packs one panel, and a warp one of its scale groups.
+// A block packs one panel, and a warp one of its groups.
+template <typename Decoder>
 __global__ void PackExpertsKernel(PackExpertsParams p) {
   AwaitPreviousKernel();
-  const ExpertShape shape = {p.bank.hidden, p.bank.width};
-  const int expert = blockIdx.y;
+  const ExpertShape shape = {p.bank.hidden, p.bank.width, Decoder::kFormat};
   const bool is_up = blockIdx.x < shape.up_panels();
   const int index = is_up ? blockIdx.x : blockIdx.x - shape.up_panels();
+  const int strips = is_up ? shape.up_strips() : shape.down_strips();
   const int depth = is_up ? shape.up_depth() : shape.down_depth();
-  const int rows = is_up ? 2 * shape.width : shape.hidden;
-  const int columns = is_up ? shape.hidden : shape.width;
   const int lane = threadIdx.x % kWarpSize;
   const int group = threadIdx.x / kWarpSize;
-  const int column =
-      index % depth * kPanelColumns + group * kInt4Group + lane % 4 * 8;
+  const LaneRows rows = {
+      .matrix = is_up ? p.experts.gate_up : p.experts.down,
+      .first_row =
+          (int64_t{blockIdx.y} * strips + index / depth) * kPanelFeatures +
+          lane / 4 * 4,
+      .column = index % depth * PanelColumns(Decoder::kFormat) +
+                group * kGroupColumns + lane % 4 * 8};
 
-  uint32_t codes[4] = {};
-  uint32_t scales[4] = {};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (column >= columns) break;
-    const int feature = index / depth * kPanelFeatures + lane / 4 * 4 + i;
-    const Matrix& from = is_up ? p.experts.gate_up : p.experts.down;
-    const std::byte* row = from.row(int64_t{expert} * rows + feature);
-    codes[i] = PairNibbles(Load<uint32_t>(row + column / 2));
-    scales[i] = Load<uint16_t>(row + from.layout().scales +
-                               column / kInt4Group * sizeof(Bf16));
-  }
+  const int64_t expert = p.first + blockIdx.y;
   const int place = is_up
                         ? index
-                        : shape.up_panels() + PanelIndex<Half::kDown>(
-                                                  index / depth, index % depth,
-                                                  shape.down_strips(), depth);
-  Int4Panel& panel = reinterpret_cast<Int4Panel*>(
-      p.bank.data)[int64_t{p.first + expert} * shape.panels() + place];
-  panel.codes[group][lane] = {codes[0], codes[1], codes[2], codes[3]};
-  if (lane % 4 == 0) {
-    panel.scales[lane / 4][group] = {scales[0] | scales[1] << 16,
-                                     scales[2] | scales[3] << 16};
+                        : shape.up_panels() +
+                              PanelIndex<Decoder::kFormat, Half::kDown>(
+                                  index / depth, index % depth, strips, depth);
+  auto* panels = reinterpret_cast<Decoder::Panel*>(p.bank.data);
+  Decoder::Pack(rows, panels[expert * shape.panels() + place], group);
+  if (kHasGains<Decoder> && index == 0 && threadIdx.x == 0) {
+    const int gain = rows.matrix.layout().gain;
+    GainsOf(p.bank, is_up ? Half::kUp : Half::kDown)[expert] = {
+        rows.Read<float>(0, gain), rows.Read<float>(1, gain)};
   }
 }
 
@@ -77,10 +61,13 @@ __global__ void FillRandomKernel(FillRandomParams p) {
 }  // namespace
 
 void PackExperts(Queue& queue, const PackExpertsParams& params) {
-  const dim3 blocks(ExpertShape{params.bank.hidden, params.bank.width}.panels(),
-                    params.count);
-  queue.Launch(PackExpertsKernel,
-               {.blocks = blocks, .threads = kPanelGroups * kWarpSize}, params);
+  const auto& [data, experts, hidden, width, format] = params.bank;
+  const dim3 blocks(ExpertShape{hidden, width, format}.panels(), params.count);
+  WithDecoder(format, [&]<typename Decoder>(Decoder) {
+    queue.Launch(PackExpertsKernel<Decoder>,
+                 {.blocks = blocks, .threads = kGroupsOf<Decoder> * kWarpSize},
+                 params);
+  });
   Settle(queue);
 }
 

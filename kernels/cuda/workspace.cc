@@ -25,6 +25,7 @@ Workspace::Workspace(const OpLimits& limits, const Gpu& gpu, int ranks,
   dealt.rows = lasting.Take<Row>(local_rows);
   dealt.ranges = lasting.Take<PartialRange>(local_rows / limits.kv_ranks);
   blas = lasting.Take<std::byte>(kBlasBytes);
+  blas_weights = lasting.Take<Bf16>(limits.quantized_weights);
 
   Arena project = lasting;
   mla_down = project.Take<float>(rows * (limits.query_rank + kMlaCellDim));

@@ -31,6 +31,7 @@ struct Workspace {
 
   AttentionPlan attention;
   std::byte* blas = nullptr;
+  Bf16* blas_weights = nullptr;
 
   // The rest lasts for one op, so the ops' arrays overlap.
   float* mla_down = nullptr;

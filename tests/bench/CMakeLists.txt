@@ -4,7 +4,7 @@ add_library(kdtree_projection STATIC projection.cc)
 target_link_libraries(kdtree_projection PUBLIC kdtree_schedule)
 
 add_executable(kdtree-bench fake_checkpoint.cc load.cc attention.cc main.cc rank_step.cc scheduler.cc
-               constrained.cc drafting.cc long_prompts.cc ops.cc serving.cc shared_noise.cc
+               constrained.cc drafting.cc formats.cc long_prompts.cc ops.cc serving.cc shared_noise.cc
                speculation.cc tree_kernels.cc)
 # Optimising CLI11 would only slow the build.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)

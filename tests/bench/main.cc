@@ -12,6 +12,7 @@
 #include "tests/bench/attention.h"
 #include "tests/bench/constrained.h"
 #include "tests/bench/drafting.h"
+#include "tests/bench/formats.h"
 #include "tests/bench/links.h"
 #include "tests/bench/load.h"
 #include "tests/bench/long_prompts.h"
@@ -63,6 +64,20 @@ void AddBenchmarks(CLI::App& app, Benchmark& chosen) {
   AddSize(step, "--layers", s->layers, "Of the model's 61, which need 76 GB",
           12, 61);
   AddSize(step, "--steps", s->steps, "To take the median of", 1, 10000);
+  step->add_flag("--fp8", s->fp8, "Hold the weights as K2-Instruct does");
+
+  const auto [moonlight, moon] =
+      AddBenchmark(app, chosen, "moonlight",
+                   "A decode step of all of Moonlight-16B", MoonlightStep);
+  AddSize(moonlight, "--streams", moon->streams, "Requests in the batch", 1,
+          1024);
+  AddSize(moonlight, "--context", moon->context, "Tokens that each has cached",
+          0, 8000);
+
+  const auto [formats, f] =
+      AddBenchmark(app, chosen, "formats",
+                   "One layer's routed experts, in each format", ExpertFormats);
+  AddSize(formats, "--rows", f->rows, "In the batch", 1, 8192);
 
   const auto [prefill, p] =
       AddBenchmark(app, chosen, "prefill",

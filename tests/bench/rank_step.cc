@@ -7,6 +7,7 @@
 
 #include "engine/step/rank.h"
 #include "tests/bench/k26.h"
+#include "tests/bench/moonlight.h"
 
 namespace kdtree {
 
@@ -44,8 +45,8 @@ int32_t RandomToken(std::mt19937& random) {
 }
 
 absl::StatusOr<double> DistinctExperts(Backend& backend, const Rank& rank,
-                                       int rows) {
-  std::vector<Route> routes(size_t{1} * rows * K26Target().num_experts_per_tok);
+                                       int visits) {
+  std::vector<Route> routes(visits);
   double sum = 0;
   int layers = 0;
   for (const Route* layer : rank.workspace().activations.routes) {
@@ -78,7 +79,7 @@ absl::StatusOr<double> FloorSeconds(const Backend& backend,
       (model.num_hidden_layers - model.first_k_dense_replace);
   // The embedding is not read, and a drafter reads the LM head a second time.
   const double table =
-      2.0 * kRankOfEight.Of(model.vocab_size).count * model.hidden_size;
+      2.0 * spec.shard.Of(model.vocab_size).count * model.hidden_size;
   const double weights = static_cast<double>(memory.weights + memory.drafter) -
                          idle_experts * expert - (spec.draft ? 0 : table);
   return (weights + static_cast<double>(tokens * memory.page) / kPageTokens) /
@@ -117,17 +118,21 @@ absl::StatusOr<double> TimeSteps(Rank& rank, StepPlan plan, int steps) {
   return Median(seconds);
 }
 
-Results RankStep(Backend& backend, const RankStepOptions& options) {
+namespace {
+
+StepLimits LimitsFor(const RankStepOptions& options) {
   const int slots = std::ranges::max(options.streams);
   const int growth =
       (kWarmUpSteps + options.steps) * std::min(options.budget + 1, kBlockSize);
-  const RankSpec spec = MakeSpec(
-      options.layers,
-      {.slots = slots,
-       .tree_budget = options.budget,
-       .tree_rows = slots * (options.budget + 1),
-       .chunk_tokens = 1,
-       .pages_per_slot = CeilDiv(options.context + growth, kPageTokens)});
+  return {.slots = slots,
+          .tree_budget = options.budget,
+          .tree_rows = slots * (options.budget + 1),
+          .chunk_tokens = 1,
+          .pages_per_slot = CeilDiv(options.context + growth, kPageTokens)};
+}
+
+Results TimeEachBatch(Backend& backend, const RankSpec& spec,
+                      const RankStepOptions& options) {
   ASSIGN_OR_RETURN(const auto rank, LoadRank(backend, spec));
 
   std::vector<Figures> results;
@@ -137,9 +142,10 @@ Results RankStep(Backend& backend, const RankStepOptions& options) {
         RandomStep(streams, options.context, options.budget, random);
     ASSIGN_OR_RETURN(const double seconds,
                      TimeSteps(*rank, plan, options.steps));
-    ASSIGN_OR_RETURN(
-        const double experts,
-        DistinctExperts(backend, *rank, streams * (options.budget + 1)));
+    ASSIGN_OR_RETURN(const double experts,
+                     DistinctExperts(backend, *rank,
+                                     streams * (options.budget + 1) *
+                                         spec.target.num_experts_per_tok));
     ASSIGN_OR_RETURN(const double floor,
                      FloorSeconds(backend, spec, experts,
                                   int64_t{streams} * options.context));
@@ -149,6 +155,20 @@ Results RankStep(Backend& backend, const RankStepOptions& options) {
                        {"floor_ms", floor * 1e3}});
   }
   return results;
+}
+
+}  // namespace
+
+Results RankStep(Backend& backend, const RankStepOptions& options) {
+  RankSpec spec = MakeSpec(options.layers, LimitsFor(options));
+  if (options.fp8) spec.target.quantization = Quantization(Format::kFp8);
+  return TimeEachBatch(backend, spec, options);
+}
+
+Results MoonlightStep(Backend& backend, const RankStepOptions& options) {
+  return TimeEachBatch(
+      backend, {.target = MoonlightTarget(), .limits = LimitsFor(options)},
+      options);
 }
 
 Results Prefill(Backend& backend, const PrefillOptions& options) {

@@ -40,9 +40,13 @@ struct RankStepOptions {
   int budget = 0;  // Tree nodes for each stream; with any, the drafter runs.
   int layers = 61;
   int steps = 30;
+  bool fp8 = false;  // As K2-Instruct.
 };
 
 Results RankStep(Backend& backend, const RankStepOptions& options);
+
+// The same for all of Moonlight, which has neither a drafter nor other ranks.
+Results MoonlightStep(Backend& backend, const RankStepOptions& options);
 
 struct PrefillOptions {
   std::vector<int> tokens = {1024, 8192};

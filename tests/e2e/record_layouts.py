@@ -6,6 +6,7 @@ Run it after changing those. It needs `pip install torch transformers`, which th
 import itertools
 import json
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -15,9 +16,12 @@ from safetensors.torch import load_file
 
 PROMPT_LENGTHS = (7, 300)  # The GPU has other kernels for more than 256 rows.
 ANSWER_LENGTH = 6
-# Rounding to BF16 must change neither a token nor the experts behind it.
 LEAST_LOGPROB_GAP = 0.2
-ROUTER_NOISE = 0.006
+# Where two experts nearly tie, rounding to BF16 moves a log-probability by 0.5. So a prompt is
+# kept only if noise of about twice that rounding, in every product, never moves one far.
+NOISE = 0.003
+NOISY_RUNS = 32
+MOST_NOISY_ERROR = 0.13
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
@@ -59,42 +63,42 @@ def load_model(layout, folder):
     return model
 
 
-def routes_firmly(router, hidden):
-    """Whether the last row keeps its experts when any one key moves a little."""
-    bias = router.e_score_correction_bias
-    nudges = ROUTER_NOISE * torch.eye(len(bias))
-    router.e_score_correction_bias = bias + torch.cat([nudges, -nudges])
-    rows = hidden.flatten(0, -2)[-1].repeat(2 * len(bias), 1)
-    chosen = router.forward(rows)[-1].sort().values
-    router.e_score_correction_bias = bias
-    return bool((chosen == chosen[0]).all())
-
-
 def answer(model, prompt):
     """The greedy tokens and their log-probabilities, or None at a near tie."""
-    firm, tokens, logprobs = [], [], []
-    hooks = [
-        layer.mlp.gate.register_forward_hook(
-            lambda router, inputs, _: firm.append(routes_firmly(router, inputs[0]))
-        )
-        for layer in model.model.layers[model.config.first_k_dense_replace :]
-    ]
-    cache = None
-    while len(tokens) < ANSWER_LENGTH and all(firm):
+    tokens, logprobs, cache = [], [], None
+    for _ in range(ANSWER_LENGTH):
         output = model(torch.tensor([tokens[-1:] or prompt]), cache=cache)
         cache = output.cache
         best = output.logits[0, -1].log_softmax(-1).topk(2)
-        firm.append(best.values[0] - best.values[1] > LEAST_LOGPROB_GAP)
+        if best.values[0] - best.values[1] < LEAST_LOGPROB_GAP:
+            return None
         tokens.append(int(best.indices[0]))
         logprobs.append(round(float(best.values[0]), 5))
-    for hook in hooks:
-        hook.remove()
-    return {"tokens": tokens, "logprobs": logprobs} if all(firm) else None
+    return {"tokens": tokens, "logprobs": logprobs}
+
+
+def bears_noise(model, prompt, tokens, logprobs):
+    def error():
+        logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -len(tokens) :]
+        noisy = logits.log_softmax(-1)[range(len(tokens)), tokens]
+        return (noisy - torch.tensor(logprobs)).abs().max()
+
+    def add_noise(_module, _inputs, output):
+        return output * (1 + NOISE * torch.randn_like(output))
+
+    torch.manual_seed(0)
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Linear) or name.endswith("norm"):
+                hooks.enter_context(module.register_forward_hook(add_noise))
+        return all(error() < MOST_NOISY_ERROR for _ in range(NOISY_RUNS))
 
 
 def find_case(model, length):
     for seed in itertools.count():
-        if found := answer(model, make_prompt(length, seed)):
+        prompt = make_prompt(length, seed)
+        found = answer(model, prompt)
+        if found and bears_noise(model, prompt, **found):
             return {"length": length, "seed": seed, **found}
 
 
