@@ -18,6 +18,7 @@
 #include "base/json.h"
 #include "base/status.h"
 #include "engine/grammar/library.h"
+#include "engine/grammar/numbers.h"
 #include "engine/grammar/strings.h"
 #include "nlohmann/json.hpp"
 
@@ -67,10 +68,6 @@ constexpr const char* kUnsupportedKeywords[] = {"$dynamicRef",
 // Of a string. No answer comes near it.
 constexpr double kLongest = 1e9;
 
-// Any format but these and those of FormatPattern is a note.
-constexpr std::string_view kFormats[] = {"duration", "email", "hostname", "uri",
-                                         "uuid"};
-
 // The library has a rule for each count at each property.
 constexpr size_t kMaxCountedProperties = 32;
 
@@ -90,6 +87,14 @@ bool AsksNothing(std::string_view keyword, const Json& value) {
   return (keyword == "uniqueItems" && value == false) ||
          (keyword == "minProperties" && value == 0) ||
          (keyword == "propertyNames" && value == Json{{"type", "string"}});
+}
+
+// Empty if it has none, or one that is only a note.
+std::string FormatOf(const Json& schema) {
+  const Json format = schema.value("format", Json());
+  if (!format.is_string()) return "";
+  return IsKnownFormat(format.get<std::string>()) ? format.get<std::string>()
+                                                  : "";
 }
 
 // A lone type iterates as a list of one.
@@ -167,6 +172,7 @@ class Rewriter {
       if (!schema.contains(other)) continue;
       PassOver(place, absl::StrCat(other, " beside ", keyword));
     }
+    if (!FormatOf(schema).empty()) PassOver(place, "format beside " + keyword);
     const Json& value = schema[keyword];
     const Json type = schema.value("type", Json());
     const auto check_type = [&](const Json& part) {
@@ -179,7 +185,7 @@ class Rewriter {
       const std::optional<size_t> target = Resolve(value);
       if (!target) {
         PassOver(place, "$ref to " + Excerpt(value));
-        return "{}";
+        return RewriteTypes(schema, place);
       }
       check_type(*targets_[*target].second);
       return absl::StrCat(R"({"$ref":"#/$defs/)", *target, "\"}");
@@ -194,7 +200,7 @@ class Rewriter {
     }
     if (keyword == "allOf" && value.size() > 1) {
       PassOver(place, "allOf with several schemas");
-      return "{}";
+      return RewriteTypes(schema, place);
     }
     for (const Json& part : value) check_type(part);
     return Braces({Member(keyword, RewriteList(value, place + "/" + keyword))});
@@ -204,7 +210,7 @@ class Rewriter {
     std::vector<std::string> fitting;
     for (const Json& value : values) {
       if (type.is_null() || HasType(value, type)) {
-        fitting.push_back(order_.Dump(value));
+        fitting.push_back(Literal(order_.Dump(value)));
       }
     }
     return Braces({Member("enum", Brackets(fitting)), Serial()});
@@ -235,10 +241,7 @@ class Rewriter {
       if (type == "array") AddArray(schema, place, members);
       if (type == "string") AddString(schema, place, members);
       if (type == "number" || type == "integer") {
-        Copy(schema,
-             {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum",
-              "multipleOf"},
-             members);
+        AddNumber(schema, type == "integer", place, members);
       }
       alternatives.push_back(Braces(members));
     }
@@ -261,16 +264,21 @@ class Rewriter {
         others.is_null() ? "true"
                          : Rewrite(others, place + "/additionalProperties");
     std::vector<std::string> properties;
+    const auto add = [&](const std::string& name, const std::string& value) {
+      if (name.size() > kMaxNameBytes) {
+        Refuse(place, absl::StrCat("a name of over ", kMaxNameBytes, " bytes"));
+      }
+      properties.push_back(Member(Literal(name), value));
+    };
     for (const std::string* name : order_.Keys(listed)) {
-      properties.push_back(Member(
-          *name, Rewrite(listed[*name], place + "/properties/" + *name)));
+      add(*name, Rewrite(listed[*name], place + "/properties/" + *name));
     }
     std::set<std::string> unlisted;
     for (const Json& name : required) {
       if (!name.is_string()) return Refuse(place, "required lists no name");
       if (listed.contains(name) || !unlisted.insert(name).second) continue;
-      properties.push_back(
-          Member(name, others.is_null() ? other : Rewrite(others, place)));
+      add(name.get<std::string>(),
+          others.is_null() ? other : Rewrite(others, place));
     }
     members.push_back(Member("properties", Braces(properties)));
     if (!others.is_null() || listed.empty()) {
@@ -301,27 +309,37 @@ class Rewriter {
     Copy(schema, {"minItems", "maxItems"}, members);
   }
 
+  void AddNumber(const Json& schema, bool integer, const std::string& place,
+                 std::vector<std::string>& members) {
+    Copy(schema, {"multipleOf"}, members);
+    const std::optional<Json> bounds = SoundBounds(schema, integer);
+    if (!bounds) return PassOver(place, "this range of numbers");
+    for (const auto& bound : bounds->items()) {
+      members.push_back(Member(bound.key(), bound.value().dump()));
+    }
+  }
+
   void AddString(const Json& schema, const std::string& place,
                  std::vector<std::string>& members) {
     const std::optional<int> least = Length(schema, "minLength", place);
     const std::optional<int> most = Length(schema, "maxLength", place);
     std::optional<std::string> pattern = Pattern(schema, place);
-    if (least.value_or(0) > 0 || most) {
+    const std::string format = FormatOf(schema);
+    // No format allows an empty string.
+    if (least.value_or(0) > (format.empty() || pattern ? 0 : 1) || most) {
       if (pattern) {
         PassOver(place, "a length beside pattern");
       } else {
+        if (!format.empty()) PassOver(place, "a length beside format");
         pattern = StandIn(least.value_or(0), most, place);
       }
     }
-    const Json& named = Find(schema, "format");
-    const std::string format =
-        named.is_string() ? named.get<std::string>() : "";
     if (const auto own = FormatPattern(format); own && !pattern) {
       pattern = SoundPattern(*own);
     }
     if (pattern) {
       members.push_back(Member("pattern", Json(*pattern).dump()));
-    } else if (std::ranges::count(kFormats, format) > 0) {
+    } else if (!format.empty()) {
       Copy(schema, {"format"}, members);
     }
   }
@@ -378,6 +396,15 @@ class Rewriter {
     return true;
   }
 
+  // Counts text that the grammar will spell out.
+  std::string Literal(std::string text) {
+    if ((literal_bytes_ += text.size()) > kMaxLiteralBytes) {
+      Refuse("#", absl::StrCat("more than ", kMaxLiteralBytes,
+                               " bytes of names and listed values"));
+    }
+    return text;
+  }
+
   // Returns the index in `targets_` of what `reference` points to.
   std::optional<size_t> Resolve(const Json& reference) try {
     const std::string place = reference;
@@ -418,6 +445,7 @@ class Rewriter {
   std::vector<Target> targets_;                   // Of references.
   std::map<std::string, std::string> stand_ins_;  // In EBNF, to their rules.
   std::string length_rules_;
+  size_t literal_bytes_ = 0;
   int subschemas_ = 0;
   int counted_ = 0;
   int serials_ = 0;

@@ -13,6 +13,13 @@ inline constexpr size_t kMaxSchemaValues = 20'000;
 inline constexpr int kMaxSubschemas = 2000;
 inline constexpr size_t kMaxProperties = 512;  // Of one object.
 
+// Of all property names and listed values. From about 100 KB on, the library
+// takes quadratic time.
+inline constexpr size_t kMaxLiteralBytes = size_t{64} << 10;
+
+// The library recurses on each byte of a property's name.
+inline constexpr size_t kMaxNameBytes = 1024;
+
 // Each character that a pattern or `minLength` counts out costs a pass over the
 // vocabulary. This is for all of them in one schema.
 inline constexpr int kMaxCountedCharacters = 1024;

@@ -15,6 +15,12 @@ namespace {
 
 constexpr int64_t kMostCounted = 1'000'000;
 
+// The library recurses on each group that a pattern nests.
+constexpr size_t kMaxPatternBytes = 4096;
+
+constexpr std::string_view kLibraryFormats[] = {"duration", "email", "hostname",
+                                                "uri", "uuid"};
+
 // Characters, escapes, classes such as "[a-z]" and repeats such as "{2,5}".
 std::vector<std::string_view> Pieces(std::string_view pattern) {
   std::vector<std::string_view> pieces;
@@ -81,6 +87,7 @@ int CountPatternCharacters(std::string_view pattern) {
 // makes no Regex of a pattern, "." can match a bare quote. And it fails late on
 // long repeats.
 std::optional<std::string> SoundPattern(std::string_view pattern) {
+  if (pattern.size() > kMaxPatternBytes) return std::nullopt;
   std::vector<std::string_view> pieces = Pieces(pattern);
   if (!pieces.empty() && pieces.back() == "$") pieces.pop_back();
   if (!pieces.empty() && pieces.front() == "^") pieces.erase(pieces.begin());
@@ -100,6 +107,11 @@ std::optional<std::string> SoundPattern(std::string_view pattern) {
     return std::nullopt;
   }
   return sound;
+}
+
+bool IsKnownFormat(std::string_view format) {
+  return std::ranges::count(kLibraryFormats, format) > 0 ||
+         FormatPattern(format).has_value();
 }
 
 std::optional<std::string> FormatPattern(std::string_view format) {

@@ -20,6 +20,9 @@ int CountPatternCharacters(std::string_view pattern);
 // the string's JSON, if there is one.
 std::optional<std::string> SoundPattern(std::string_view pattern);
 
+// Whether the library or FormatPattern has this format.
+bool IsKnownFormat(std::string_view format);
+
 // Our own pattern for a format of which the library's allows wrong values, such
 // as the 31st of April.
 std::optional<std::string> FormatPattern(std::string_view format);

@@ -86,7 +86,32 @@ TEST(SchemaTest, MendsWhatTheLibraryMisreads) {
         {R"({"c": 1})"}}});
 }
 
+TEST(SchemaTest, BoundsAreMadeToSuitTheLibrary) {
+  Check(
+      kSchema,
+      {{R"({"type": "integer", "minimum": 0.5, "exclusiveMaximum": 2.5})",
+        {"1", "2"},
+        {"0", "3"}},
+       {R"({"type": "integer", "exclusiveMinimum": -1.5, "maximum": 0.5})",
+        {"-1", "0"},
+        {"-2", "1"}},
+       {R"({"type": "integer", "minimum": 0, "maximum": 18446744073709551615})",
+        {"0", "1234567890123456789"},
+        {"-1", "18446744073709551616"}},
+       {R"({"minimum": 0.07, "maximum": 0.07})", {"0.07"}, {""}},
+       {R"({"exclusiveMinimum": 0, "maximum": 1e-6})",
+        {"0.000001"},
+        {"", "0"}}});
+}
+
+TEST(SchemaTest, AFormatCoversALengthOfOne) {
+  Check(kSchema, {{R"({"type": "string", "format": "uri", "minLength": 1})",
+                   {R"("https://example.com/a?b")"},
+                   {R"("")", R"("word")"}}});
+}
+
 TEST(SchemaTest, RefusesWhatItCannotEnforce) {
+  const std::string long_text(kMaxLiteralBytes + 1, 'a');
   const std::pair<std::string, const char*> refusals[] = {
       {R"({"properties": {"a": {"not": {}}}})",
        "not is not supported at \"#/properties/a\""},
@@ -105,6 +130,11 @@ TEST(SchemaTest, RefusesWhatItCannotEnforce) {
       {R"({"pattern": "^(.{99}){99}$"})", "counting"},
       {R"({"pattern": "^.{1,255}$"})", "pattern"},
       {R"({"pattern": "^a$", "maxLength": 3})", "length"},
+      {R"({"format": "uuid", "maxLength": 40})", "length beside format"},
+      {R"({"anyOf": [{}], "format": "date"})", "format beside anyOf"},
+      {R"({"exclusiveMinimum": 0, "maximum": 1e-7})", "range"},
+      {R"({"minimum": 0, "exclusiveMinimum": true})", "range"},
+      {R"({"type": "integer", "minimum": 1e19})", "range"},
       {R"({"minLength": 5000})", "counting"},
       {R"({"minLength": 2, "maxLength": 1})", "minLength"},
       {R"({"minLength": "2"})", "minLength"},
@@ -114,6 +144,13 @@ TEST(SchemaTest, RefusesWhatItCannotEnforce) {
       {R"({"type": "text"})", "text"},
       {R"({"type": []})", "type"},
       {R"({"enum": []})", "enum"},
+      {R"({"const": ")" + long_text + "\"}", "listed values"},
+      {R"({"additionalProperties": true, "required": [")" +
+           std::string(60'000, 'a') + "\"]}",
+       "a name of over"},
+      {R"({"pattern": ")" + std::string(100'000, '(') + "a" +
+           std::string(100'000, ')') + "\"}",
+       "pattern"},
       {"{", "not JSON"},
       {std::string(kMaxSchemaBytes + 1, ' '), "bytes"}};
   for (const auto& [schema, why] : refusals) {
@@ -136,6 +173,11 @@ TEST(SchemaTest, ArgumentsThatAreNotStrictGetWhatCanBeEnforced) {
         {R"({"code": "a\n"})"},
         {R"({"code": ""})"}},
        {R"({"properties": {"a": {"type": "text"}}})", {R"({"b": 1})"}, {"1"}},
+       {R"({"properties": {"a": {"minimum": 1e-9, "maximum": 1e-7}}})",
+        {R"({"a": 1e-8})"},
+        {R"({"a": })", R"({"a": "b"})"}},
+       {R"({"allOf": [{}, {}]})", {R"({"b": 1})"}, {"1"}},
+       {R"({"$ref": "other.json"})", {R"({"b": 1})"}, {"1"}},
        {"{}", {R"({"b": 1})"}, {"1"}}});
 }
 
