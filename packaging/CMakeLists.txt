@@ -15,6 +15,9 @@ install(DIRECTORY ${source}/examples/tiny-kimi/target ${source}/examples/tiny-ki
         DESTINATION ${data_dir}/tiny-kimi)
 install(FILES ${source}/examples/tiny-kimi/prompts.jsonl DESTINATION ${data_dir}/tiny-kimi)
 install(DIRECTORY ${source}/docs/ TYPE DOC)
+# XGrammar is linked statically.
+install(DIRECTORY ${XGRAMMAR_INCLUDE_DIR}/../share/licenses/xgrammar
+        DESTINATION ${CMAKE_INSTALL_DOCDIR}/licenses)
 
 # Nothing goes to /etc, so no installation can overwrite a config or a key.
 install(DIRECTORY ${source}/deploy DESTINATION ${data_dir})

@@ -7,10 +7,11 @@ set -euo pipefail
 
 version=0.2.8
 sha256=8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80
-prefix=${1:-/usr/local}
+prefix=$(realpath -m "${1:-/usr/local}")
 stamp=$prefix/include/xgrammar/kdtree-$version
+licenses=$prefix/share/licenses/xgrammar
 
-if [[ -e $stamp ]]; then exit 0; fi
+if [[ -e $stamp && -d $licenses ]]; then exit 0; fi
 echo "Installing XGrammar $version in $prefix"
 mkdir -p "$prefix"
 sudo=
@@ -32,4 +33,9 @@ cmake -S "$work/xgrammar-$version" -B "$work/build" -G Ninja --log-level=WARNING
   -DCMAKE_CXX_FLAGS="-O2 -fno-lto -w -DNDEBUG -DXGRAMMAR_LOG_CUSTOMIZE=1"
 cmake --build "$work/build" --parallel "$(nproc)"
 $sudo cmake --install "$work/build" --prefix "$prefix" >/dev/null
+# They must go wherever kdtree-server does, as must those of the headers that it bundles.
+cd "$work/xgrammar-$version"
+sed '/\*\//q' 3rdparty/picojson/picojson.h >LICENSE.picojson
+cp 3rdparty/dlpack/LICENSE LICENSE.dlpack
+$sudo install -D -m 644 -t "$licenses" LICENSE* NOTICE
 $sudo touch "$stamp"

@@ -68,6 +68,10 @@ def test_the_debian_package_serves_and_an_upgrade_keeps_config_and_keys(tmp_path
     run(*dpkg, "--install", package)
     assert "kdtree:" in (root / "etc/passwd").read_text()
     assert (root / "usr/include/kdtree/v1/inference.proto").exists()
+    licenses = root / "usr/share/doc/kdtree/licenses/xgrammar"
+    assert "Apache License" in (licenses / "LICENSE").read_text()
+    assert "XGrammar Contributors" in (licenses / "NOTICE").read_text()
+    assert "Redistributions in binary form" in (licenses / "LICENSE.picojson").read_text()
     with serve_example(root / "usr") as server:
         flags = ["--max-tokens=16", "--temperature=0", "--target", server.address]
         assert run(root / "usr/bin/kdtree", "generate", PROMPT, *flags) == expected
