@@ -16,3 +16,6 @@ target_link_libraries(kdtree-front-end-bench PRIVATE kdtree_server_fakes)
 
 add_executable(kdtree-tokenize-bench tokenize.cc)
 target_link_libraries(kdtree-tokenize-bench PRIVATE kdtree_text)
+
+add_executable(kdtree-paced-server paced_server.cc)
+target_link_libraries(kdtree-paced-server PRIVATE kdtree_schedule kdtree_serving)
