@@ -7,6 +7,7 @@ pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
 # Everything but main. It needs only the Engine interface, so tests and
 # benchmarks can serve an engine of their own.
 add_library(kdtree_serving STATIC
+  acceptor.cc
   access.cc
   constraints.cc
   flags.cc
@@ -39,6 +40,10 @@ target_link_libraries(kdtree_serving
     CLI11::CLI11 OpenSSL::SSL PkgConfig::PROMETHEUS PkgConfig::SYSTEMD spdlog::spdlog)
 # Optimising CLI11 would only slow the build.
 set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)
+if(KDTREE_SANITIZE STREQUAL thread)
+  # Asio uses fences, which the sanitizer cannot see, beside mutexes, which it can.
+  set_source_files_properties(http/listener.cc PROPERTIES COMPILE_OPTIONS -Wno-tsan)
+endif()
 
 add_subdirectory(ranks)
 

@@ -1,5 +1,6 @@
 #include "server/grpc_server.h"
 
+#include <grpcpp/alarm.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
@@ -15,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "kdtree/v1/inference.grpc.pb.h"
+#include "server/acceptor.h"
 #include "server/constraints.h"
 #include "server/intake.h"
 #include "server/limits.h"
@@ -55,6 +57,7 @@ std::string Header(const Context& context, const char* name) {
 // What the calls of one server share.
 struct Shared {
   const ApiKeys api_keys;
+  const std::chrono::milliseconds client_timeout;
   std::atomic<int> open_calls = 0;
   Intake intake;
 };
@@ -77,13 +80,21 @@ class Call : public grpc::ServerBidiReactor<Bytes, Bytes> {
     context.AddInitialMetadata(kRequestIdHeader, record_->id());
   }
 
-  void Begin() {
+  // The call owns itself until gRPC is done with it.
+  void Begin(std::shared_ptr<Call> self) {
+    self_ = std::move(self);
     const absl::Status allowed = CheckClient();
-    allowed.ok() ? StartRead(&request_) : Refuse(allowed);
+    if (!allowed.ok()) return Refuse(allowed);
+    patience_.Set(std::chrono::system_clock::now() + shared_.client_timeout,
+                  [weak = std::weak_ptr(self_)](bool /*expired*/) {
+                    if (const auto call = weak.lock()) call->StopWaiting();
+                  });
+    StartRead(&request_);
   }
 
   // The call may finish meanwhile, but gRPC holds OnDone until this returns.
   void OnReadDone(bool ok) final {
+    if (!waiting_.exchange(false)) return;
     if (!ok) return Refuse(WhyCancelled());
     const absl::Status admitted =
         intake().Admit(request_.Length(), Reader(request_));
@@ -94,7 +105,7 @@ class Call : public grpc::ServerBidiReactor<Bytes, Bytes> {
   void OnDone() final {
     record_->End();
     --shared_.open_calls;
-    delete this;
+    self_.reset();
   }
 
  protected:
@@ -138,6 +149,11 @@ class Call : public grpc::ServerBidiReactor<Bytes, Bytes> {
   virtual std::function<void()> Reader(const Bytes& request) = 0;
   virtual void Refuse(const absl::Status& why) = 0;
 
+  void StopWaiting() {
+    if (!waiting_.exchange(false)) return;
+    Refuse(absl::DeadlineExceededError("the request did not arrive in time"));
+  }
+
   absl::Status CheckClient() const {
     // With TLS, a browser speaks HTTP/2 and so could reach this port too.
     if (!Header(context_, "origin").empty()) {
@@ -150,6 +166,9 @@ class Call : public grpc::ServerBidiReactor<Bytes, Bytes> {
   Shared& shared_;
   const Context& context_;
   const std::shared_ptr<RequestRecord> record_;
+  std::shared_ptr<Call> self_;
+  std::atomic<bool> waiting_ = true;  // For the request.
+  grpc::Alarm patience_;
   Bytes request_;
   Bytes writing_;
 };
@@ -284,9 +303,10 @@ class InferenceService final : public grpc::Service {
     MarkMethodRawCallback(
         index,
         new rpc::CallbackBidiHandler<Bytes, Bytes>([=, this](Context* context) {
-          Call* call = new Kind(shared_, *context, method, argument);
-          call->Begin();
-          return call;
+          const auto call =
+              std::make_shared<Kind>(shared_, *context, method, argument);
+          call->Begin(call);
+          return call.get();
         }));
   }
 
@@ -300,17 +320,18 @@ class InferenceService final : public grpc::Service {
   std::deque<std::string> paths_;  // gRPC keeps pointers to them.
 };
 
-void LimitClients(grpc::ServerBuilder& builder) {
+void LimitClients(grpc::ServerBuilder& builder, const GrpcOptions& options) {
+  LimitMessages(builder, kMaxRequestBytes);
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxGrpcBufferBytes));
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS,
                              kMaxCallsPerConnection);
   const auto set_time = [&](const char* name, std::chrono::milliseconds time) {
     builder.AddChannelArgument(name, static_cast<int>(time.count()));
   };
-  set_time(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kGrpcIdleTimeout);
-  set_time(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kClientTimeout);
-  set_time(GRPC_ARG_KEEPALIVE_TIME_MS, kClientTimeout);
-  set_time(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kClientTimeout);
+  set_time(GRPC_ARG_MAX_CONNECTION_IDLE_MS, options.idle_timeout);
+  set_time(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, options.client_timeout);
+  set_time(GRPC_ARG_KEEPALIVE_TIME_MS, options.client_timeout);
+  set_time(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, options.client_timeout);
 }
 
 void SetHealth(grpc::Server& server, bool serving) {
@@ -322,11 +343,14 @@ void SetHealth(grpc::Server& server, bool serving) {
 }  // namespace
 
 struct GrpcServer::Parts {
-  explicit Parts(const ApiKeys& api_keys) : shared{.api_keys = api_keys} {}
+  explicit Parts(const GrpcOptions& options)
+      : shared{.api_keys = options.access.keys,
+               .client_timeout = options.client_timeout} {}
 
   Shared shared;
   InferenceService service{shared};
   std::unique_ptr<grpc::Server> server;
+  std::unique_ptr<Acceptor> acceptor;
   std::string address;
 };
 
@@ -335,22 +359,34 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Listen(
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 
-  auto parts = std::make_unique<Parts>(options.access.keys);
-  const std::string wanted = JoinHostPort(options.host, options.port);
-  int port = 0;
+  auto acceptor = Acceptor::Listen(options.host, options.port);
+  if (!acceptor.ok()) {
+    return absl::UnavailableError(absl::StrCat(
+        "cannot listen on ", JoinHostPort(options.host, options.port),
+        " (--host, --grpc-port): ", acceptor.status().message()));
+  }
+  auto parts = std::make_unique<Parts>(options);
+  parts->acceptor = *std::move(acceptor);
+  parts->address = JoinHostPort(options.host, parts->acceptor->port());
+
   grpc::ServerBuilder builder;
-  AddPort(builder, wanted, kMaxRequestBytes, port, options.access.tls);
-  LimitClients(builder);
+  using Inlet = grpc::experimental::ExternalConnectionAcceptor;
+  const std::shared_ptr<Inlet> inlet =
+      builder.experimental().AddExternalConnectionAcceptor(
+          grpc::ServerBuilder::experimental_type::ExternalConnectionType::
+              FROM_FD,
+          Credentials(options.access.tls));
+  LimitClients(builder, options);
   builder.RegisterService(&parts->service);
   parts->server = builder.BuildAndStart();
   if (parts->server == nullptr) {
-    return absl::UnavailableError(absl::StrCat(
-        "cannot listen on ", wanted,
-        ": the port is in use or reserved (--grpc-port), or the address is not "
-        "this machine's (--host)"));
+    return absl::UnavailableError("gRPC cannot start its server");
   }
   SetHealth(*parts->server, /*serving=*/false);
-  parts->address = JoinHostPort(options.host, port);
+  parts->acceptor->Start(options.max_connections, [inlet](int socket) {
+    Inlet::NewConnectionParameters connection = {.fd = socket};
+    inlet->HandleNewConnection(&connection);
+  });
   return std::unique_ptr<GrpcServer>(new GrpcServer(std::move(parts)));
 }
 
@@ -359,6 +395,7 @@ GrpcServer::GrpcServer(std::unique_ptr<Parts> parts)
 
 GrpcServer::~GrpcServer() {
   Drain();
+  parts_->acceptor.reset();
   parts_->server->Shutdown(std::chrono::system_clock::now() + kLinger);
 }
 

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <chrono>
+#include <cstddef>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "engine/engine.h"
 #include "server/access.h"
+#include "server/limits.h"
 
 namespace kdtree {
 
@@ -13,6 +16,9 @@ struct GrpcOptions {
   std::string host = "127.0.0.1";
   int port = 50051;  // 0 picks a free one.
   Access access;     // Health and reflection need no key.
+  size_t max_connections = kMaxGrpcConnections;
+  std::chrono::milliseconds client_timeout = kClientTimeout;
+  std::chrono::milliseconds idle_timeout = kGrpcIdleTimeout;
 };
 
 // kdtree.v1.Inference, with the standard health and reflection services. It

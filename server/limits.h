@@ -9,6 +9,7 @@ namespace kdtree {
 // One gRPC request. A full 262,144-token prompt is about 1 MiB of text.
 inline constexpr size_t kMaxRequestBytes = size_t{8} << 20;
 
+inline constexpr size_t kMaxGrpcConnections = 4096;
 // Calls on one gRPC connection. The client holds further ones back.
 inline constexpr int kMaxCallsPerConnection = 8192;
 // All of gRPC's buffers. It ends calls and connections to stay within this.
@@ -59,8 +60,9 @@ inline constexpr size_t kMaxChoices = 128;                 // Prompts times `n`.
 inline constexpr size_t kMaxHttpConnections = 4096;
 
 // Over HTTP: for the next request's headers, for its body, and for each write.
-// Over gRPC: for a handshake, between pings, and for a ping's answer. It is
-// above the 60 seconds for which proxies tend to keep an idle connection.
+// Over gRPC: for a handshake, for a call's request, between pings, and for a
+// ping's answer. It is above the 60 seconds for which proxies tend to keep an
+// idle connection.
 inline constexpr std::chrono::seconds kClientTimeout(75);
 
 }  // namespace kdtree

@@ -6,7 +6,6 @@
 #include "absl/strings/str_cat.h"
 
 namespace kdtree {
-namespace {
 
 std::shared_ptr<grpc::ServerCredentials> Credentials(
     const std::optional<Tls>& tls) {
@@ -20,8 +19,6 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(
   return grpc::SslServerCredentials(options);
 }
 
-}  // namespace
-
 std::string JoinHostPort(const std::string& host, int port) {
   const bool bare_ipv6 =
       host.find(':') != std::string::npos && !host.starts_with('[');
@@ -29,17 +26,20 @@ std::string JoinHostPort(const std::string& host, int port) {
                    : absl::StrCat(host, ":", port);
 }
 
-void AddPort(grpc::ServerBuilder& builder, const std::string& address,
-             int max_message_bytes, int& bound_port,
-             const std::optional<Tls>& tls) {
-  builder.AddListeningPort(address, Credentials(tls), &bound_port);
-  // By default a second server would share the port, and take half the calls.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+void LimitMessages(grpc::ServerBuilder& builder, int max_message_bytes) {
   builder.SetMaxReceiveMessageSize(max_message_bytes);
   // gRPC inflates a message in full before it looks at the size.
   for (const auto algorithm : {GRPC_COMPRESS_DEFLATE, GRPC_COMPRESS_GZIP}) {
     builder.SetCompressionAlgorithmSupportStatus(algorithm, false);
   }
+}
+
+void AddPort(grpc::ServerBuilder& builder, const std::string& address,
+             int max_message_bytes, int& bound_port) {
+  builder.AddListeningPort(address, Credentials(std::nullopt), &bound_port);
+  // By default a second server would share the port, and take half the calls.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  LimitMessages(builder, max_message_bytes);
 }
 
 }  // namespace kdtree

@@ -177,17 +177,24 @@ def test_the_nesting_of_a_schema(capped):
         render(10**6)
 
 
+def hold(stack, address, count):
+    """Opens so many connections, and returns the last."""
+    host, _, port = address.rpartition(":")
+    return [stack.enter_context(socket.create_connection((host, port))) for _ in range(count)][-1]
+
+
+def greets(connection, seconds=60):
+    """gRPC sends its settings at once on a connection that it has taken."""
+    connection.settimeout(seconds)
+    return connection.recv(1) != b""
+
+
 def test_connections(capped):
     flood = 10_000
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard < flood + 1000:
         pytest.skip(f"only {hard} files may be open")
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-    def hold(stack, address, count):
-        host, _, port = address.rpartition(":")
-        for _ in range(count):
-            stack.enter_context(socket.create_connection((host, port)))
 
     address = capped.http_address
     with ExitStack() as stack:
@@ -200,9 +207,25 @@ def test_connections(capped):
         hold(stack, address, flood - 4096)
         send(last, "/v1/models")
         assert last.getresponse().status == 200
+    assert capped.client.info().name
     with ExitStack() as stack:
-        hold(stack, capped.address, flood)
+        hold(stack, capped.address, 4094)
+        assert greets(hold(stack, capped.address, 1))
+        assert not greets(hold(stack, capped.address, 1))
+        assert not greets(hold(stack, capped.address, flood - 4096))
         assert capped.client.info().name
+
+
+def test_grpc_accepts_again_after_running_out_of_descriptors(serve):
+    with serve(device="cpu") as server, ExitStack() as stack:
+        address, pid = server.address, server.process.pid
+        usual = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, usual[1]))
+        waiting = hold(stack, address, 3)
+        with pytest.raises(TimeoutError):
+            greets(waiting, seconds=0.5)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, usual)
+        assert greets(waiting)
 
 
 def test_overload_is_refused_and_an_admitted_request_goes_on(capped, prompts):

@@ -26,6 +26,7 @@ class HttpClient {
   std::string ReadChunk();  // Empty at the end of a stream.
   HttpResponse Read();
   std::string ReadToEnd();
+  std::string Take(size_t bytes);  // Fewer if the connection closes.
 
   HttpResponse Ask(const std::string& request) {
     Send(request);
@@ -34,7 +35,6 @@ class HttpClient {
 
  private:
   bool Fill();  // False once the connection has closed.
-  std::string Take(size_t bytes);
   std::string TakeThrough(const std::string& ending);
 
   int socket_;
