@@ -3,6 +3,8 @@ project(kdtree VERSION 0.1.0 LANGUAGES CXX)
 
 option(KDTREE_CUDA "Build the CUDA back end" ON)
 option(KDTREE_TESTS "Build the tests and kdtree-bench" ON)
+option(KDTREE_FUZZ "Build the libFuzzer targets, which need Clang" OFF)
+set(KDTREE_SANITIZE "" CACHE STRING "Sanitizers for all C++ code, as -fsanitize takes them")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -15,6 +17,14 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 include_directories(${PROJECT_SOURCE_DIR})
+
+if(KDTREE_FUZZ)
+  set(KDTREE_SANITIZE address,undefined,fuzzer-no-link)
+endif()
+if(KDTREE_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE
+      "-O1 -g1 -DNDEBUG -fsanitize=${KDTREE_SANITIZE} -fno-sanitize-recover=all")
+endif()
 
 if(KDTREE_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES "90-real;100-real;120-real" CACHE STRING "GPUs to compile for")

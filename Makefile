@@ -5,6 +5,8 @@
 # make lint    Check format, lint and types.
 # make check-kernels  Check the sm_100 and sm_120 code for faults that Hopper hides.
 # make gpu-test       Build everything, then run the tests that need a GPU.
+# make sanitize       Run the server's and scheduler's threaded tests under sanitizers.
+# make fuzz           Fuzz each parser for FUZZ_SECONDS of CPU time.
 #
 # BUILD_DIR=DIR builds elsewhere. KDTREE_CUDA=ON or OFF overrides the default,
 # which is OFF only on a machine with neither an NVIDIA GPU nor CUDA 13.
@@ -12,6 +14,7 @@
 
 BUILD_DIR ?= build
 BIN_DIR := $(BUILD_DIR)/bin
+FUZZ_SECONDS ?= 600
 
 # The PCI bus shows a GPU that has no driver yet; containers and WSL may not.
 NVIDIA_GPU := $(shell grep -qsx 0x10de /sys/bus/pci/devices/*/vendor || \
@@ -33,7 +36,7 @@ RUN_ARGS := $(if $(filter --device%,$(SERVER_ARGS)),,--device $(RUN_DEVICE)) $(S
 VENV := .venv/installed
 SOURCE_DIRS := base client engine kernels server tests
 
-.PHONY: build package run test gpu-test lint check-kernels configure
+.PHONY: build package run test gpu-test sanitize fuzz lint check-kernels configure
 # Ninja does the parallel work, and the environment must precede `configure`.
 .NOTPARALLEL:
 
@@ -59,6 +62,18 @@ test: $(VENV) configure
 gpu-test: $(VENV) configure
 	cmake --build $(BUILD_DIR)
 	BUILD_DIR=$(BUILD_DIR) scripts/gpu-tests.sh tests
+
+sanitize:
+	scripts/install-deps.sh build
+	scripts/sanitize.sh $(BUILD_DIR)/asan address,undefined
+	scripts/sanitize.sh $(BUILD_DIR)/tsan thread
+
+fuzz: $(VENV)
+	scripts/install-deps.sh build fuzz
+	cmake -S . -B $(BUILD_DIR)/fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++ \
+	  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DKDTREE_CUDA=OFF -DKDTREE_FUZZ=ON
+	cmake --build $(BUILD_DIR)/fuzz --target tests/fuzz/all
+	scripts/fuzz.sh $(BUILD_DIR)/fuzz $(FUZZ_SECONDS)
 
 check-kernels: $(VENV) configure
 	cmake --build $(BUILD_DIR) --target kdtree_cuda

@@ -2,7 +2,7 @@
 # Installs whatever is missing from the named groups of packages, on Debian 12,
 # Ubuntu 24.04 or later. With nothing missing it needs neither root nor a network.
 #
-# Usage: scripts/install-deps.sh [build] [cuda] [package] [test] [lint]
+# Usage: scripts/install-deps.sh [build] [cuda] [package] [test] [lint] [fuzz]
 set -euo pipefail
 
 source /etc/os-release
@@ -20,6 +20,7 @@ declare -A packages=(
   [package]="dpkg-dev file"
   [test]="python3 python3-venv systemd"
   [lint]="clang-format clang-tidy"
+  [fuzz]="clang libclang-rt-dev procps"
 )
 # NVIDIA offers 13.0, which is the tested version, only for the older releases.
 case ${VERSION_CODENAME:-} in
@@ -98,9 +99,9 @@ wanted=()
 cuda=false
 for group in "${@:-build}"; do
   case $group in
-    build | package | test | lint) wanted+=(${packages[$group]}) ;;
+    build | package | test | lint | fuzz) wanted+=(${packages[$group]}) ;;
     cuda) cuda=true ;;
-    *) fail "Unknown group '$group'. Usage: $0 [build] [cuda] [package] [test] [lint]" ;;
+    *) fail "Unknown group '$group'. Usage: $0 [build] [cuda] [package] [test] [lint] [fuzz]" ;;
   esac
 done
 

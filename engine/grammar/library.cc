@@ -83,7 +83,8 @@ EbnfCompiler::~EbnfCompiler() = default;
 
 absl::StatusOr<GrammarPtr> EbnfCompiler::Compile(const std::string& ebnf) const
     try {
-  return std::make_shared<const Grammar>(library_->CompileGrammar(ebnf));
+  return std::make_shared<const Grammar>(
+      Grammar{library_->CompileGrammar(ebnf)});
 } catch (const std::exception& error) {
   return ToStatus(error);
 }

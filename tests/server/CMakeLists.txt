@@ -6,6 +6,10 @@ kdtree_test(server_test
           openai_test.cc relay_test.cc
   LIBRARIES kdtree_server_fakes kdtree_client nlohmann_json::nlohmann_json)
 
+if(KDTREE_SANITIZE STREQUAL thread)
+  target_sources(server_test PRIVATE grpc_for_tsan.cc)
+  target_link_libraries(server_test PRIVATE absl::synchronization)
+endif()
 
 # These start no thread.
 if(NOT KDTREE_SANITIZE)
