@@ -12,7 +12,6 @@ struct OpLimits {
   int streams = 0;
   int context = 0;  // Beyond any position.
   int hidden = 0;
-  int linear_outputs = 0;  // Rows of any matrix but the LM head.
   int heads = 0;
   int kv_ranks = 1;    // Over which the latent cache is dealt out.
   int query_rank = 0;  // MlaWeights::query_rank().

@@ -16,7 +16,6 @@ int BlockRows(const RankSpec& spec) {
 
 void Cover(OpLimits& limits, std::initializer_list<Matrix> matrices) {
   for (const Matrix& matrix : matrices) {
-    limits.linear_outputs = std::max(limits.linear_outputs, matrix.rows);
     if (matrix.format == Format::kBf16) continue;
     limits.quantized_weights = std::max(limits.quantized_weights,
                                         size_t{1} * matrix.rows * matrix.cols);

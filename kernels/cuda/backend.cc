@@ -260,6 +260,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(const CudaOptions& options) {
              .bytes_per_cycle = BytesPerCycle(options.device, device),
              .device = options.device,
              .overlap = options.sharing != CudaOptions::Sharing::kThreads};
+  gpu.read_ahead = gpu.overlap && options.read_ahead;
   ASSIGN_OR_RETURN(
       gpu.multiprocessors,
       AllowanceOfMultiprocessors(device.multiProcessorCount, options));

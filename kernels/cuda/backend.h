@@ -38,6 +38,8 @@ struct CudaOptions {
   // then wait for the microseconds that this gives for a message of `bytes`.
   using LinkTime = std::function<double(size_t bytes)>;
   LinkTime simulated_link;
+  // For benchmarks: off, a dense product reads no weight before its input.
+  bool read_ahead = true;
 };
 
 // Ends the error of ranks that cannot be joined.

@@ -14,9 +14,9 @@ void WithLinearKernel(const LinearJob& job, const Gpu& gpu, Launch launch) {
   const int features = job.first.weight.rows + job.second.weight.rows;
   const auto use = [&](auto kernel) {
     LinearTiling tiling = kernel.Tile(job, sliced);
-    tiling.ahead = ReadAhead::Plan(
-        gpu, features, kernel.kStages * tiling.slices * kStepColumns,
-        job.first.weight, tiling.grid);
+    tiling.ahead =
+        ReadAhead(gpu, features, kernel.kStages * tiling.slices * kStepColumns,
+                  job.first.weight, tiling.grid);
     if (tiling.grid.blocks.z == 1) {
       const Matrix& larger = 2 * job.first.weight.rows < features
                                  ? job.second.weight

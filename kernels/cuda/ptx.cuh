@@ -242,6 +242,18 @@ class Barrier {
         : "memory");
   }
 
+  __device__ __forceinline__ bool IsOver(int round_parity) {
+    uint32_t over;
+    asm volatile(
+        "{ .reg .pred p;\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+        "selp.b32 %0, 1, 0, p; }"
+        : "=r"(over)
+        : "r"(SharedAddress(this)), "r"(round_parity)
+        : "memory");
+    return over != 0;
+  }
+
  private:
   uint64_t state_;
 };

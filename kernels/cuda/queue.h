@@ -30,6 +30,7 @@ struct Gpu {
   // Off where ranks are threads: a kernel that starts early takes room that
   // another rank needs to finish the one before.
   bool overlap = true;
+  bool read_ahead = true;  // See read_ahead.cuh.
 };
 
 class Queue {

@@ -227,9 +227,8 @@ void AddBenchmarks(CLI::App& app, Benchmark& chosen) {
       ->check(CLI::ExistingDirectory);
 }
 
-absl::Status Run(const Benchmark& benchmark, bool on_gpu,
+absl::Status Run(const Benchmark& benchmark, bool on_gpu, CudaOptions options,
                  const std::string& link, const std::string& json_path) {
-  CudaOptions options;
   if (!link.empty()) options.simulated_link = kLinks.at(link);
   ASSIGN_OR_RETURN(const auto backend,
                    on_gpu ? MakeCudaBackend(options) : MakeCpuBackend());
@@ -270,6 +269,10 @@ int main(int argc, char** argv) {
                  "Run the all-reduce of eight ranks on local memory, then wait "
                  "as long as this link would take")
       ->check(CLI::IsMember(kdtree::kLinks));
+  kdtree::CudaOptions options;
+  app.add_flag("!--no-read-ahead", options.read_ahead,
+               "Have dense products wait for their input before they read any "
+               "weight, to see how much of a link's wait that hides");
   kdtree::Benchmark benchmark;
   kdtree::AddBenchmarks(app, benchmark);
   app.require_subcommand(1);
@@ -279,7 +282,8 @@ int main(int argc, char** argv) {
   const bool on_gpu = !app.got_subcommand("scheduler") &&
                       !app.got_subcommand("load-plan") &&
                       !app.got_subcommand("masks");
-  const absl::Status status = kdtree::Run(benchmark, on_gpu, link, json_path);
+  const absl::Status status =
+      kdtree::Run(benchmark, on_gpu, options, link, json_path);
   if (!status.ok()) std::cerr << "kdtree-bench: " << status.message() << '\n';
   return status.ok() ? 0 : 1;
 }
