@@ -207,6 +207,7 @@ Checks DenseChecks() {
                           .column = 2688,
                           .columns = 896};
          CheckAddNorm(trial, {.width = 7168, .first = true}, kAllRows);
+         CheckAddNorm(trial, {.width = 8192}, kAllRows);
          CheckAddNorm(trial, {.width = 7168, .terms = 9, .tap = tap}, kAllRows);
        }},
   };

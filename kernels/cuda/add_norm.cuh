@@ -100,7 +100,7 @@ __device__ __forceinline__ void AddAndNormalize(const AddNormParams& p,
   StartNextKernel();
   RowShared& shared = *PinnedSharedMemory<RowShared>();
   const int lane = threadIdx.x % kWarpSize;
-  const int spans = place.blocks * blockDim.x / kWarpSize;
+  const int spans = CeilDiv(p.width, kSpanColumns);
   if (place.blocks > 1) {
     if (threadIdx.x == 0) {
       shared.arrived.Init(1);
@@ -132,7 +132,7 @@ __device__ __forceinline__ void AddAndNormalize(const AddNormParams& p,
   const float span =
       WarpSum(place.inside ? squares(values.low) + squares(values.high) : 0);
   if (place.blocks > 1) {
-    if (lane < place.blocks)
+    if (lane < place.blocks && place.span < spans)
       shared.arrived.Send(lane, &shared.squares[place.span], span);
     shared.arrived.Await(0);
   } else {

@@ -86,9 +86,8 @@ struct WideLinear {
     Stage* const ring = PinnedSharedMemory<Stage>();
 
     const int first_column = blockIdx.x * kStepColumns;
-    int left =
-        weight.cols -
-        first_column;  // Columns from the current step to the end of a row.
+    // Columns from the current step to the end of a row.
+    int left = weight.cols - first_column;
 
     typename Lines::template Copier<kFeatures, kThreads> weights(
         weight, first_feature, first_column, stride);

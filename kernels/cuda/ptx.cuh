@@ -198,7 +198,6 @@ class Barrier {
   __device__ __forceinline__ void Copy(void* shared, const void* global,
                                        uint32_t bytes, uint64_t policy) {
     asm volatile(
-
         "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::"
         "cache_hint"
         " [%1], [%2], %3, [%0], %4;" ::"r"(SharedAddress(this)),
