@@ -2,6 +2,7 @@
 // passes between the two is then the back end's own affair.
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -30,7 +31,13 @@ KvPool PoolBefore(Rig& rig, const Scene& scene, KvFormat format,
   HostPool pool(1, share.Place(scene.first_cell), share.Place(scene.end_cell),
                 kMlaCellDim, format);
   for (const Row& row : scene.rows) {
-    if (row.is_padding() || row.index > 0) continue;
+    const auto precedes = [&row](const Row& other) {
+      return other.slot == row.slot && other.position < row.position;
+    };
+    if (row.is_padding() || row.index > 0 ||
+        std::ranges::any_of(scene.rows, precedes)) {
+      continue;
+    }
     for (int position = share.rank; position < row.position;
          position += share.ranks) {
       const int cell = scene.Cell(row.slot, position);
@@ -88,9 +95,17 @@ std::vector<float> ProjectAndAttend(const Trial& trial, const PromptCase& c,
     if (share.is_dealt()) trial.Expect(rig.backend().AwaitPeers());
   };
   await_peers();
-  rig.backend().PlanAttention(batch, project.cache.share);
-  rig.backend().MlaProject(project);
-  rig.backend().MlaAttend(attend);
+  std::function<void()> enqueue = [&] {
+    rig.backend().PlanAttention(batch, project.cache.share);
+    rig.backend().MlaProject(project);
+    rig.backend().MlaAttend(attend);
+  };
+  if (c.layout.tree_ends_chunk) {
+    // In a graph each kernel starts as early as it may.
+    const auto recorded = rig.backend().Record(enqueue);
+    if (trial.Expect(recorded.status())) enqueue = *recorded;
+  }
+  enqueue();
   trial.Expect(rig.backend().Finish());
   await_peers();
   return rig.DownloadReals(attend.out, heads * kHeadDim);
@@ -159,6 +174,12 @@ Checks PromptChecks() {
              {{1, {.chunks = {{0, 257}}, .first_cell = kFarCell}, 0.5F},
               {.layout = {{RandomTree(400, 5)}, 0, {{333, 300}}, kFarCell},
                .format = KvFormat::kFp8}});
+       }},
+      {"MlaOfAPromptAndItsFirstTree", Size::kSmall,
+       [](const Trial& trial) {
+         CheckPrompts(trial, {{.layout = {.trees = {RandomTree(303, 5)},
+                                          .chunks = {{3, 300}},
+                                          .tree_ends_chunk = true}}});
        }},
       {"MlaOfPromptsInFp8", Size::kSmall,
        [](const Trial& trial) {

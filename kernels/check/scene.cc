@@ -86,6 +86,7 @@ Scene::Scene(const Layout& layout) : first_cell(layout.first_cell) {
   rows.resize(rows.size() + layout.padding);
   tree_rows = std::ssize(rows);
   end_cell = first_scratch_cell + tree_rows;
+  if (layout.tree_ends_chunk) ++slot;
   for (const auto [position, tokens] : layout.chunks) {
     for (int index = 0; index < tokens; ++index) {
       rows.push_back({.token = static_cast<int32_t>(rows.size()),

@@ -32,6 +32,8 @@ struct Layout {
   int padding = 0;
   std::vector<ChunkShape> chunks;
   int first_cell = 0;  // No lower cell is used.
+  // The last tree has the first chunk's slot, as when a prompt ends in a step.
+  bool tree_ends_chunk = false;
 };
 
 // Each segment has a slot of its own, and scattered pages. Slot 0 and the

@@ -10,6 +10,7 @@
 #include "kernels/cuda/real.h"
 #include "kernels/cuda/residual.h"
 #include "kernels/cuda/sample.h"
+#include "kernels/cuda/settle.h"
 #include "kernels/cuda/tree.h"
 #include "kernels/cuda/weights.h"
 
@@ -54,6 +55,9 @@ void CudaOps::MlaProject(const MlaProjectParams& p) {
   absorbed.batch = AbsorbedPart(p.batch);
   AbsorbAndCache(queue_, absorbed, projections);
   CacheAndRotate(queue_, p, projections, absorbed.batch.size);
+  // Attention fetches a tree's context before its wait, and the end of that may
+  // be a chunk of this batch.
+  if (absorbed.batch.size < p.batch.size) Settle(queue_);
 }
 
 void CudaOps::MlaAttend(const MlaAttendParams& p) {

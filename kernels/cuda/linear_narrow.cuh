@@ -30,7 +30,7 @@ struct NarrowLinear {
   };
   // ReadAhead adds a flag.
   static constexpr int kStages =
-      (kMaxSharedBytes - sizeof(int)) / (kWarps * sizeof(Slot));
+      (kMaxSharedBytes - sizeof(Barrier)) / (kWarps * sizeof(Slot));
 
   static LinearTiling Tile(const LinearJob& job, LinearTiling t) {
     const int block_features = kWarps / t.slices * kFeatures;
