@@ -64,11 +64,15 @@ run_tests() {
   start self-check "$build/bin/kdtree-server" --self-check --device cuda
   sanitize memcheck 'Cuda/OpsTest.*:Cuda/SmallShapeTest.*'
   sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*'
-  e2e speculation 'test_speculation'
-  e2e server 'not test_speculation and not test_ranks and not test_supervision and not test_dealt_cache'
+  local models='test_formats or test_fp8_cache' answers='test_constraints or test_prompt_logprobs'
+  local ranks='test_ranks or test_supervision or test_dealt_cache'
+  e2e speculation test_speculation
+  e2e models "$models"
+  e2e answers "$answers"
+  e2e server "not (test_speculation or $models or $answers or $ranks)"
   wait
   # Processes that spin on a shared GPU would starve the other tests.
-  e2e ranks 'test_ranks or test_supervision or test_dealt_cache'
+  e2e ranks "$ranks"
   wait
   # Their ranks spin, and their waits are short, so they need the GPU to themselves.
   start all-reduce "$build/test-bin/collectives_test" --gtest_filter='ChurnTest.*:AbsentRankTest.*'
@@ -94,10 +98,12 @@ run_benchmarks() {
   for link in nvlink pcie; do
     bench "speculation-$link" --link "$link" speculation
     bench "drafting-$link" --link "$link" drafting
+    bench "rank-step-$link" --link "$link" rank-step --streams 1,8,32
   done
   bench rank-step-tree rank-step --budget 7 --streams 1,8,32
   local tokenizer=${KDTREE_CONFORMANCE_DATA:-$root/../shared/data}/tokenizer
   if [[ -d $tokenizer ]]; then bench constrained-kimi constrained --tokenizer "$tokenizer"; fi
+  bench rank-step-unhidden --link pcie --no-read-ahead rank-step --streams 1
   bench attention-fp8 attention --fp8
   bench attention-tree attention --rows 8
   bench attention-dealt --link none attention --dealt
