@@ -150,8 +150,10 @@ Results DecodeOps(Backend& backend, const DecodeOpsOptions& options) {
       ASSIGN_OR_RETURN(const double seconds, (timer.*op)());
       figures.emplace_back(name, seconds * 1e6);
     }
-    ASSIGN_OR_RETURN(const double experts,
-                     DistinctExperts(backend, *rank, streams));
+    ASSIGN_OR_RETURN(
+        const double experts,
+        DistinctExperts(backend, *rank,
+                        streams * spec.target.num_experts_per_tok));
     figures.emplace_back("experts", experts);
     results.push_back(figures);
   }
@@ -174,7 +176,8 @@ Results PromptMoe(Backend& backend, const PromptMoeOptions& options) {
         timer.Start(std::vector<Row>(rows, {.token = 0}), {.size = rows}));
     ASSIGN_OR_RETURN(const double seconds, timer.Moe());
     ASSIGN_OR_RETURN(const double experts,
-                     DistinctExperts(backend, *rank, rows));
+                     DistinctExperts(backend, *rank,
+                                     rows * spec.target.num_experts_per_tok));
     ASSIGN_OR_RETURN(const double dense_seconds, timer.DenseOfMoe());
     results.push_back({{"rows", rows},
                        {"moe_us", seconds * 1e6},

@@ -32,7 +32,7 @@ absl::StatusOr<double> TimeSteps(Rank& rank, StepPlan plan, int steps);
 
 // The mean over layers, in the last step.
 absl::StatusOr<double> DistinctExperts(Backend& backend, const Rank& rank,
-                                       int rows);
+                                       int visits);
 
 struct RankStepOptions {
   std::vector<int> streams = {1, 8, 32, 128};
