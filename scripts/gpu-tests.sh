@@ -63,7 +63,10 @@ run_tests() {
   done
   start self-check "$build/bin/kdtree-server" --self-check --device cuda
   sanitize memcheck 'Cuda/OpsTest.*:Cuda/SmallShapeTest.*'
-  sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*'
+  # racecheck reports cuBLAS's own kernels, and attention's Relay, whose warps are ordered in
+  # part by the arrival of bulk copies.
+  sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*' \
+    --kernel-name-exclude kns=nvjet --kernel-name-exclude kns=Relay
   local models='test_formats or test_fp8_cache' answers='test_constraints or test_prompt_logprobs'
   local ranks='test_ranks or test_supervision or test_dealt_cache'
   e2e speculation test_speculation

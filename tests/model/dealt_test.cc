@@ -40,8 +40,11 @@ Answers Continue(Backend& backend, Shard shard, KvFormat format, bool dealt) {
   Tokens prompt;
   for (int i = 0; i <= kPromptPages * kPageTokens; ++i)
     prompt.push_back(phrase[i % phrase.size()]);
-  harness.Prefill(0, prompt, kLimits.chunk_tokens);
-  harness.Prefill(1, prompt, kLimits.chunk_tokens);
+  // Threads that share a GPU must do without cuBLAS, whose first call waits for
+  // every kernel, another rank's too.
+  const int chunk = backend.has_graphs() ? kSameBitsRows : kLimits.chunk_tokens;
+  harness.Prefill(0, prompt, chunk);
+  harness.Prefill(1, prompt, chunk);
   StepPlan copy = {
       .resets = {{2, {kPromptPages * kPageTokens, prompt.back()}}}};
   for (int index = 0; index < kPromptPages; ++index) {
@@ -88,13 +91,13 @@ class DealtTest
   }
 };
 
-auto Cases(Device device) {
+auto Cases(Device device, int most_ranks) {
   return testing::Values(std::tuple(device, 2, KvFormat::kReal),
-                         std::tuple(device, 8, KvFormat::kFp8));
+                         std::tuple(device, most_ranks, KvFormat::kFp8));
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, DealtTest, Cases(Device::kCpu));
-INSTANTIATE_TEST_SUITE_P(Cuda, DealtTest, Cases(Device::kCuda));
+INSTANTIATE_TEST_SUITE_P(Cpu, DealtTest, Cases(Device::kCpu, 8));
+INSTANTIATE_TEST_SUITE_P(Cuda, DealtTest, Cases(Device::kCuda, 2));
 
 TEST_P(DealtTest, Scenario3_5_TreesAndTheHostTierChangeNoBit) {
   if (on_gpu()) {
