@@ -113,9 +113,13 @@ def test_processes_speculate_on_a_prompt_of_many_frames(
 ):
     """400 rows of sums do not fit in one frame between processes. A GPU takes 700 in two halves."""
     with (
-        serve() as one,
+        serve(max_model_len=1024) as one,
         serve_processes(
-            2, draft_model=DRAFT, speculation="tree:7", max_num_batched_tokens=1024
+            2,
+            draft_model=DRAFT,
+            speculation="tree:7",
+            max_model_len=1024,
+            max_num_batched_tokens=1024,
         ) as two,
     ):
         prompt = one.client.tokenize("".join(prompts * 2))[:tokens]

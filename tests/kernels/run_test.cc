@@ -66,9 +66,10 @@ TEST(QuickCheckTest, PassesTheReference) {
 }
 
 TEST(QuickCheckTest, NamesTheOpAndTheMiss) {
-  EXPECT_THAT(QuickCheckWith(Fault::kProduct),
-              FailsWith("Linear fails its check (weight 48 x 128: logits of 33 "
-                        "rows: against the CPU: 1 of"));
+  EXPECT_THAT(
+      QuickCheckWith(Fault::kProduct),
+      FailsWith("Linear fails its check (BF16 weight 48 x 128: logits of 33 "
+                "rows: against the CPU: 1 of"));
   EXPECT_THAT(QuickCheckWith(Fault::kOverrun), FailsWith("an op wrote after"));
   EXPECT_THAT(QuickCheckWith(Fault::kScale), FailsWith("MlaAttend"));
   EXPECT_THAT(QuickCheckWith(Fault::kRoute), FailsWith("routes of 256 rows"));
