@@ -63,9 +63,9 @@ run_tests() {
   done
   start self-check "$build/bin/kdtree-server" --self-check --device cuda
   sanitize memcheck 'Cuda/OpsTest.*:Cuda/SmallShapeTest.*'
-  # racecheck reports cuBLAS's own kernels, and attention's Relay, whose warps are ordered in
-  # part by the arrival of bulk copies. The cases that launch either are left out.
-  sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*:*LongRows*:*MlaAttend*:*MlaOf*'
+  # Left out: the cases that call cuBLAS, whose own kernels racecheck reports, and those where it
+  # takes for a race that one lane arrives at a barrier for its whole warp.
+  sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*:*LongRows*:*MlaAttend*:*MlaOf*:*WideExperts*'
   local models='test_formats or test_fp8_cache' answers='test_constraints or test_prompt_logprobs'
   local ranks='test_ranks or test_supervision or test_dealt_cache'
   e2e speculation test_speculation
