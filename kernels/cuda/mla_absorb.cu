@@ -19,12 +19,11 @@ constexpr int kColumnGroups = kHeadDim / 32;
 
 // A warp writes one row's cell.
 __device__ void CacheRows(const MlaProjectParams& p, const MlaProjections& in) {
-  constexpr int kPieces = kLatentDim / (4 * kWarpSize);
   const int lane = threadIdx.x % kWarpSize;
   const uint64_t turns = p.rotary.turns[lane];
-  uint2 gain[kPieces];
+  uint2 gain[kLatentPieces];
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i)
+  for (int i = 0; i < kLatentPieces; ++i)
     gain[i] = Load<uint2>(p.weights.latent_norm + (i * kWarpSize + lane) * 4);
   if (p.weights.query_norm == nullptr) AwaitEarlierKernels();
 
@@ -34,10 +33,10 @@ __device__ void CacheRows(const MlaProjectParams& p, const MlaProjections& in) {
     const float* from =
         in.down + int64_t{r} * p.weights.down.rows + p.weights.query_rank();
     const auto key = Load<float2>(from + kLatentDim + lane * 2);
-    float4 latent[kPieces];
+    float4 latent[kLatentPieces];
     float squares = 0;
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
+    for (int i = 0; i < kLatentPieces; ++i) {
       latent[i] = Load<float4>(from + (i * kWarpSize + lane) * 4);
       squares += SumOfSquares(latent[i]);
     }
@@ -46,7 +45,7 @@ __device__ void CacheRows(const MlaProjectParams& p, const MlaProjections& in) {
     AwaitPreviousKernel();
     if (row.is_padding()) continue;
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i)
+    for (int i = 0; i < kLatentPieces; ++i)
       latent[i] = latent[i] * inverse_rms * UnpackFour(gain[i]);
     StoreMlaCell(p.cache, p.layer, row.cell, latent,
                  Rotate(key, row.position, turns, p.rotary.amplitude));

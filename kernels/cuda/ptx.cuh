@@ -452,12 +452,6 @@ __device__ __forceinline__ uint32_t PackPair(float first, float second) {
   return pair;
 }
 
-__device__ __forceinline__ uint32_t SubtractPairs(uint32_t a, uint32_t b) {
-  uint32_t pair;
-  asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  return pair;
-}
-
 __device__ __forceinline__ uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
   uint32_t pair;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
