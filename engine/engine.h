@@ -54,7 +54,8 @@ struct StepReport {
 class Engine {
  public:
   // Loads the model and warms it up, logging progress. An error names the
-  // file, tensor or flag at fault.
+  // file, tensor or flag at fault. All ranks are in this process; for several
+  // GPUs see Lead, in engine/start/start.h.
   static absl::StatusOr<std::unique_ptr<Engine>> Start(
       const EngineOptions& options);
 

@@ -29,22 +29,25 @@ struct ReplyOptions {
 struct Request {
   std::vector<int32_t> prompt;  // Not empty; every id is in the vocabulary.
   Sampling sampling;
+  std::map<int32_t, float> logit_bias;  // By token, in the vocabulary.
+
   int max_tokens = 0;  // At least 1, and fits the context with the prompt.
+  int min_tokens = 0;  // No end or stop token is chosen among this many.
   std::vector<std::string> stop;  // None is empty. Needs a tokenizer.
   std::vector<int32_t> stop_token_ids;
   bool ignore_eos = false;
+
   // If set, report each token's log-probability and this many alternatives, at
   // most kMaxTopTokens.
   std::optional<int> logprobs;
-  bool disable_speculation = false;
-  // Only requests with the same salt share cached KV.
-  std::string cache_salt;
-  std::optional<ReplyOptions> reply;    // Set for a chat. Needs a tokenizer.
-  std::map<int32_t, float> logit_bias;  // By token, in the vocabulary.
-  int min_tokens = 0;  // No end or stop token is chosen among this many.
-  std::shared_ptr<const Constraint> constraint;  // Null for a free answer.
-  // As `logprobs`, for the prompt. None of it is then taken from the cache.
+  // Likewise for the prompt. None of it is then taken from the cache.
   std::optional<int> prompt_logprobs;
+
+  bool disable_speculation = false;
+  std::string cache_salt;  // Only requests with the same salt share cached KV.
+
+  std::optional<ReplyOptions> reply;  // Set for a chat. Needs a tokenizer.
+  std::shared_ptr<const Constraint> constraint;  // Null for a free answer.
 };
 
 // Log-probabilities are the model's own: before any sampling option.

@@ -7,19 +7,22 @@ pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
 # Everything but main. It needs only the Engine interface, so tests and
 # benchmarks can serve an engine of their own.
 add_library(kdtree_serving STATIC
-  acceptor.cc
   access.cc
-  constraints.cc
+  address.cc
   flags.cc
-  grpc_server.cc
+  grpc/acceptor.cc
+  grpc/listen.cc
+  grpc/proto_mapping.cc
+  grpc/server.cc
+  grpc/service.cc
   http/browser_guard.cc
   http/connection.cc
+  http/exchange.cc
   http/listener.cc
   http/request_parser.cc
+  http/response_writer.cc
   hub_cache.cc
-  intake.cc
   lifecycle.cc
-  listen.cc
   log.cc
   metrics.cc
   openai/fields.cc
@@ -27,12 +30,14 @@ add_library(kdtree_serving STATIC
   openai/requests.cc
   openai/responses.cc
   openai/server.cc
-  proto_mapping.cc
-  relay.cc
-  request_record.cc
+  options.cc
+  request/constraints.cc
+  request/intake.cc
+  request/record.cc
+  request/relay.cc
+  request/validator.cc
   speculation_name.cc
-  systemd.cc
-  validator.cc)
+  systemd.cc)
 target_compile_definitions(kdtree_serving PRIVATE KDTREE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kdtree_serving
   PUBLIC kdtree_base kdtree_proto kdtree_threads
@@ -51,7 +56,7 @@ set(compilers "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 if(KDTREE_CUDA)
   string(APPEND compilers " and nvcc ${CMAKE_CUDA_COMPILER_VERSION}")
 endif()
-add_executable(kdtree-server main.cc dry_run.cc self_check.cc)
+add_executable(kdtree-server main.cc self_check.cc)
 target_compile_definitions(kdtree-server PRIVATE
   KDTREE_VERSION="${PROJECT_VERSION}" KDTREE_COMPILERS="${compilers}")
 target_link_libraries(kdtree-server PRIVATE kdtree_serving kdtree_ranks spdlog::spdlog)

@@ -41,7 +41,4 @@ struct Access {
   std::optional<Tls> tls;
 };
 
-// Whether `host` has addresses, and all of them are on loopback.
-bool IsLoopback(std::string host);
-
 }  // namespace kdtree

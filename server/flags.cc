@@ -4,17 +4,12 @@
 #include <algorithm>
 #include <limits>
 #include <map>
-#include <optional>
 #include <sstream>
 #include <string>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/api_key_source.h"
-#include "base/tls.h"
-#include "server/access.h"
-#include "server/hub_cache.h"
 #include "server/speculation_name.h"
 
 namespace kdtree {
@@ -46,15 +41,11 @@ class ConfigFile : public CLI::ConfigTOML {
 };
 
 template <typename T>
-T ValueOrThrow(absl::StatusOr<T> result) {
-  if (result.ok()) return *std::move(result);
-  throw CLI::ValidationError(std::string(result.status().message()));
-}
-
-template <typename T>
 CLI::Validator AtLeast(T least) {
   return CLI::Range(least, std::numeric_limits<T>::max()).description("");
 }
+
+CLI::Validator IsPort() { return CLI::Range(0, 65535).description(""); }
 
 template <typename Choice, typename Enum = Choice>
 CLI::Option* AddChoice(CLI::App& app, const std::string& flag, Choice& choice,
@@ -67,21 +58,40 @@ CLI::Option* AddChoice(CLI::App& app, const std::string& flag, Choice& choice,
       ->check(CLI::IsMember(names));
 }
 
+// Unlike CLI::Range, this refuses NaN and can leave an end out. `range` says in
+// words what `fits`.
+template <typename Real>
+CLI::Option* AddReal(CLI::App& app, const std::string& flag, Real& real,
+                     bool (*fits)(double), const char* range,
+                     const std::string& help) {
+  const auto set = [=, &real](double value) {
+    real = value;
+    if (fits(value)) return;
+    throw CLI::ValidationError(
+        flag, absl::StrCat("must be ", range, ", not ", value));
+  };
+  return app.add_option_function<double>(flag, set, help);
+}
+
+template <typename Seconds>
+CLI::Option* AddTimeout(CLI::App& app, const std::string& flag,
+                        Seconds& timeout, const std::string& help) {
+  const auto set = [&timeout](int seconds) {
+    timeout = std::chrono::seconds(seconds);
+  };
+  return app.add_option_function<int>(flag, set, help)
+      ->check(CLI::Range(1, 1'000'000).description(""));
+}
+
 void AddDryRunFlags(CLI::App& app, ServerOptions& options) {
   app.add_flag("--dry-run", options.dry_run,
                "Print the formats and the memory plan from the configs alone, "
                "with no GPU or weights, and exit")
       ->excludes("--self-check");
-  app.add_option_function<double>(
-         "--gpu-memory",
-         [&options](double gib) {
-           options.gpu_memory = gib;
-           if (gib >= 1 && gib <= 4096) return;
-           throw CLI::ValidationError(
-               "--gpu-memory",
-               absl::StrCat("must be from 1 to 4096 GiB, not ", gib));
-         },
-         "GiB on each GPU of the dry run")
+  AddReal(
+      app, "--gpu-memory", options.gpu_memory,
+      [](double gib) { return gib >= 1 && gib <= 4096; }, "from 1 to 4096 GiB",
+      "GiB on each GPU of the dry run")
       ->default_str(absl::StrCat(options.gpu_memory))
       ->needs("--dry-run");
 }
@@ -129,18 +139,6 @@ void AddModelFlags(CLI::App& app, EngineOptions& engine) {
             "auto takes the GPU if there is one");
 }
 
-// Turns the value of `flag`, if it was given, into the folder that it names.
-void ResolveModel(const CLI::App& app, const std::string& flag,
-                  std::filesystem::path& model, Needed needed) {
-  if (app.count(flag) == 0) return;
-  const absl::StatusOr<std::filesystem::path> folder =
-      FindModelFolder(model, needed);
-  if (!folder.ok()) {
-    throw CLI::ValidationError(flag, std::string(folder.status().message()));
-  }
-  model = *folder;
-}
-
 void AddCapacityFlags(CLI::App& app, EngineOptions& engine) {
   app.option_defaults()->group("Capacity");
   app.add_option("--max-model-len", engine.max_model_len,
@@ -155,16 +153,10 @@ void AddCapacityFlags(CLI::App& app, EngineOptions& engine) {
                  "Most prompt tokens in one step")
       ->capture_default_str()
       ->check(AtLeast(1));
-  app.add_option_function<double>(
-         "--gpu-memory-utilization",
-         [&engine](double share) {
-           engine.gpu_memory_utilization = share;
-           if (share > 0 && share <= 1) return;
-           throw CLI::ValidationError(
-               "--gpu-memory-utilization",
-               absl::StrCat("must be above 0 and at most 1, not ", share));
-         },
-         "Share of the GPU's memory to use")
+  AddReal(
+      app, "--gpu-memory-utilization", engine.gpu_memory_utilization,
+      [](double share) { return share > 0 && share <= 1; },
+      "above 0 and at most 1", "Share of the GPU's memory to use")
       ->default_str(absl::StrCat(engine.gpu_memory_utilization));
   app.add_option("--kv-cache-tokens", engine.kv_cache_tokens,
                  "Size of the KV cache. Default: the memory that is left")
@@ -176,27 +168,11 @@ void AddCapacityFlags(CLI::App& app, EngineOptions& engine) {
   app.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching",
                engine.enable_prefix_caching,
                "Reuse the KV of earlier prompts and answers. Default: on");
-  app.add_option_function<double>(
-      "--kv-offloading-size",
-      [&engine](double gib) {
-        engine.kv_offloading_size = gib;
-        if (gib >= 0) return;
-        throw CLI::ValidationError(
-            "--kv-offloading-size",
-            absl::StrCat("must be at least 0, not ", gib));
-      },
+  AddReal(
+      app, "--kv-offloading-size", engine.kv_offloading_size,
+      [](double gib) { return gib >= 0; }, "at least 0",
       "GiB of host memory for the prefix cache, over all ranks; 0 for none. "
       "Default: up to a quarter of what is free");
-}
-
-template <typename Seconds>
-CLI::Option* AddTimeout(CLI::App& app, const std::string& flag,
-                        Seconds& timeout, const std::string& help) {
-  const auto set = [&timeout](int seconds) {
-    timeout = std::chrono::seconds(seconds);
-  };
-  return app.add_option_function<int>(flag, set, help)
-      ->check(CLI::Range(1, 1'000'000).description(""));
 }
 
 void AddRankFlags(CLI::App& app, EngineOptions& engine, RankOptions& ranks) {
@@ -230,7 +206,7 @@ void AddRankFlags(CLI::App& app, EngineOptions& engine, RankOptions& ranks) {
       ->capture_default_str();
   app.add_option("--master-port", ranks.master_port, "Its port")
       ->capture_default_str()
-      ->check(CLI::Range(0, 65535).description(""));
+      ->check(IsPort());
   app.add_option("--rank-secret-file", ranks.secret_file,
                  "File with a secret that all the machines share")
       ->check(CLI::ExistingFile);
@@ -248,26 +224,6 @@ void AddRankFlags(CLI::App& app, EngineOptions& engine, RankOptions& ranks) {
       ->group("");
 }
 
-void CheckRankFlags(const CLI::App& app, const ServerOptions& options) {
-  const int nnodes = options.engine.nnodes;
-  const RankOptions& ranks = options.ranks;
-  if (ranks.node_rank >= nnodes) {
-    throw CLI::ValidationError(
-        "--node-rank", absl::StrCat("must be less than --nnodes ", nnodes));
-  }
-  if (ranks.node_rank > 0 && ranks.master_port == 0) {
-    throw CLI::ValidationError("--master-port", "can be 0 only on machine 0");
-  }
-  if (nnodes > 1 && ranks.secret_file.empty()) {
-    throw CLI::ValidationError("--nnodes", "needs --rank-secret-file");
-  }
-  for (const char* flag :
-       {"--master-addr", "--master-port", "--rank-secret-file"}) {
-    if (nnodes > 1 || app.count(flag) == 0) continue;
-    throw CLI::ValidationError(flag, "needs --nnodes 2 or more");
-  }
-}
-
 void AddServingFlags(CLI::App& app, ServerOptions& options) {
   app.option_defaults()->group("Serving");
   app.add_option("--served-model-name", options.served_model_name,
@@ -277,11 +233,11 @@ void AddServingFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--grpc-port", options.grpc.port,
                  "0 picks a free port, which the log names")
       ->capture_default_str()
-      ->check(CLI::Range(0, 65535).description(""));
+      ->check(IsPort());
   app.add_option("--http-port,--port", options.openai.http.port,
                  "The same, for the OpenAI API")
       ->capture_default_str()
-      ->check(CLI::Range(0, 65535).description(""));
+      ->check(IsPort());
   app.add_option("--allowed-host", options.openai.http.allowed_hosts,
                  "A name that HTTP clients may call this server by; may be "
                  "repeated. Default: on loopback, only localhost")
@@ -307,12 +263,6 @@ void AddLogFlags(CLI::App& app, LogOptions& log) {
   app.add_flag("!--disable-log-requests", log.requests,
                "Write no line for each request");
 }
-
-struct AccessFlags {
-  TlsFiles tls;
-  std::optional<std::string> key_file;
-  bool allow_unauthenticated = false;
-};
 
 void AddAccessFlags(CLI::App& app, AccessFlags& flags) {
   app.option_defaults()->group("Access");
@@ -354,21 +304,6 @@ void AddAccessFlags(CLI::App& app, AccessFlags& flags) {
       ->group("");
 }
 
-Access LoadAccess(const AccessFlags& flags, const std::string& host) {
-  Access access = {.keys = ApiKeys(ValueOrThrow(ReadApiKeys(flags.key_file)))};
-  if (!flags.tls.certificates.empty())
-    access.tls = ValueOrThrow(ReadTls(flags.tls));
-  if (access.keys.empty() && !access.needs_certificate() &&
-      !flags.allow_unauthenticated && !IsLoopback(host)) {
-    throw CLI::ValidationError(
-        "--host",
-        absl::StrCat(
-            "'", host, "' is not on loopback, so it needs --api-key-file, ",
-            kApiKeyVariable, ", --ssl-ca-certs or --allow-unauthenticated"));
-  }
-  return access;
-}
-
 }  // namespace
 
 std::variant<ServerOptions, int> ParseFlags(int argc, const char* const* argv) {
@@ -392,31 +327,12 @@ std::variant<ServerOptions, int> ParseFlags(int argc, const char* const* argv) {
   AddLogFlags(app, options.log);
   try {
     app.parse(argc, argv);
-    if (!options.self_check && options.engine.model.empty())
-      throw CLI::RequiredError("--model");
-    if (options.served_model_name.empty()) {
-      options.served_model_name = options.engine.model;
-    }
-    const bool loads = !options.dry_run && !options.self_check &&
-                       options.engine.load_format != LoadFormat::kDummy;
-    const Needed needed = loads ? Needed::kWeights : Needed::kConfig;
-    ResolveModel(app, "--model", options.engine.model, needed);
-    ResolveModel(app, "--draft-model", options.engine.draft_model, needed);
-    CheckRankFlags(app, options);
-    if (options.dry_run && (options.engine.device == DeviceKind::kCpu ||
-                            options.engine.share_gpu)) {
-      throw CLI::ValidationError("--dry-run",
-                                 "plans a GPU for each rank, so it takes "
-                                 "neither --device cpu nor --share-gpu");
-    }
-    if (options.ranks.leads() && !options.self_check && !options.dry_run) {
-      options.grpc.access = LoadAccess(access, options.grpc.host);
-    }
+    const auto given = [&](const char* flag) { return app.count(flag) > 0; };
+    const absl::Status sound = CompleteOptions(access, given, options);
+    if (!sound.ok()) throw CLI::ValidationError(std::string(sound.message()));
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? kExitStopped : kExitBadSetup;
   }
-  options.openai.http.host = options.grpc.host;
-  options.openai.http.access = options.grpc.access;
   options.ranks.command_line.assign(argv, argv + argc);
   return options;
 }

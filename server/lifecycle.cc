@@ -10,7 +10,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "server/grpc_server.h"
+#include "server/address.h"
+#include "server/grpc/server.h"
 #include "server/log.h"
 #include "server/metrics.h"
 #include "server/openai/server.h"

@@ -1,10 +1,14 @@
 #pragma once
 
 #include <chrono>
+#include <optional>
 #include <string>
 
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "base/tls.h"
 #include "engine/options.h"
-#include "server/grpc_server.h"
+#include "server/grpc/server.h"
 #include "server/log.h"
 #include "server/openai/server.h"
 #include "server/ranks/options.h"
@@ -24,6 +28,19 @@ struct ServerOptions {
   // Within the 30 seconds that Kubernetes allows by default.
   std::chrono::seconds shutdown_timeout{25};
 };
+
+// The flags from which each protocol's Access is made.
+struct AccessFlags {
+  TlsFiles tls;
+  std::optional<std::string> key_file;
+  bool allow_unauthenticated = false;
+};
+
+// Takes `options` as the flags have set them. Checks those that depend on each
+// other, finds the models' folders, and reads the keys and certificates.
+absl::Status CompleteOptions(const AccessFlags& access,
+                             absl::FunctionRef<bool(const char* flag)> given,
+                             ServerOptions& options);
 
 // The exit statuses of kdtree-server.
 inline constexpr int kExitStopped = 0;

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
-#include "engine/placement.h"
-#include "engine/self_check.h"
+#include "engine/start/placement.h"
+#include "engine/start/self_check.h"
 #include "server/log.h"
 
 namespace kdtree {

@@ -95,31 +95,14 @@ absl::Status Scheduler::Serve() {
   while (true) {
     const absl::Status open = Receive();
     const bool step_in_flight = batcher_.uncommitted_steps() > 0;
-    std::optional<StepPlan> plan = open.ok() ? batcher_.Plan() : std::nullopt;
-    if (plan) {
-      speculator_.Shape(*plan);
-      reports_.push_back(Outline(*plan));
-    }
+    const std::optional<StepPlan> plan = open.ok() ? Plan() : std::nullopt;
     const bool deferred = plan && IsSlowToLaunch(*plan);
     if (plan && !deferred) runner_->Launch(*plan);
-    if (step_in_flight) {
-      ASSIGN_OR_RETURN(const StepResult result, runner_->Collect());
-      speculator_.Observe(result, runner_->drafts(), runner_->step_seconds());
-      Report(result);
-      batcher_.Commit(result, runner_->step_seconds(), runner_->scores());
-    }
+    if (step_in_flight) RETURN_IF_ERROR(Commit());
     if (deferred) runner_->Launch(*plan);
     if (plan && plan->masked) RETURN_IF_ERROR(Constrain());
     RETURN_IF_ERROR(open);
   }
-}
-
-// The step before has been committed, so each guide stands at its tree's root.
-absl::Status Scheduler::Constrain() {
-  ASSIGN_OR_RETURN(const std::span<const Tree> trees, runner_->AwaitTrees());
-  runner_->Constrain(
-      MaskTrees(batcher_.Guides(), trees, config_.info.vocab_size));
-  return absl::OkStatus();
 }
 
 // Sleeps while there is nothing to do. Fails once the engine is shutting down.
@@ -136,6 +119,32 @@ absl::Status Scheduler::Receive() {
 
   for (auto& [id, why] : cancels) batcher_.Cancel(id, std::move(why));
   return health;
+}
+
+std::optional<StepPlan> Scheduler::Plan() {
+  std::optional<StepPlan> plan = batcher_.Plan();
+  if (plan) {
+    speculator_.Shape(*plan);
+    reports_.push_back(Outline(*plan));
+  }
+  return plan;
+}
+
+// Waits for the oldest step in flight, and hands out its tokens.
+absl::Status Scheduler::Commit() {
+  ASSIGN_OR_RETURN(const StepResult result, runner_->Collect());
+  speculator_.Observe(result, runner_->drafts(), runner_->step_seconds());
+  Report(result);
+  batcher_.Commit(result, runner_->step_seconds(), runner_->scores());
+  return absl::OkStatus();
+}
+
+// The step before has been committed, so each guide stands at its tree's root.
+absl::Status Scheduler::Constrain() {
+  ASSIGN_OR_RETURN(const std::span<const Tree> trees, runner_->AwaitTrees());
+  runner_->Constrain(
+      MaskTrees(batcher_.Guides(), trees, config_.info.vocab_size));
+  return absl::OkStatus();
 }
 
 void Scheduler::Report(const StepResult& result) {

@@ -52,9 +52,14 @@ class Scheduler final : public Engine {
  private:
   // Runs steps until one fails or the engine shuts down, and says which.
   absl::Status Serve();
+
+  // The parts of one turn of its loop.
   absl::Status Receive();
-  void Report(const StepResult& result);
+  std::optional<StepPlan> Plan();
+  absl::Status Commit();
   absl::Status Constrain();
+
+  void Report(const StepResult& result);
   void Close(const absl::Status& why);
   void TakeArrivalsLocked();
 

@@ -3,13 +3,16 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "absl/status/status.h"
 
 namespace kdtree {
 
+class Connection;
 class RequestRecord;
+struct Site;
 
 struct HttpRequest {
   std::string method;  // HEAD arrives as GET.
@@ -23,23 +26,40 @@ class HttpExchange {
  public:
   using Cancel = std::function<void(const absl::Status&)>;
 
-  virtual ~HttpExchange() = default;
+  HttpExchange(Site& site, std::weak_ptr<Connection> connection,
+               std::shared_ptr<RequestRecord> record);
 
-  virtual void Reply(int status, std::string json) = 0;
-  virtual void ReplyText(std::string text) = 0;  // For Prometheus.
+  void Reply(int status, std::string json);
+  void ReplyText(std::string text);  // For Prometheus.
 
   // Adds to a stream of server-sent events. `sent`, if not null, is called once
   // the socket has taken them, and never if the connection closes first.
-  virtual void SendEvents(std::string events, std::function<void()> sent) = 0;
-  virtual void EndEvents(std::string events) = 0;
+  void SendEvents(std::string events, std::function<void()> sent);
+  void EndEvents(std::string events);
 
   // Calls `cancel` when the client hangs up or the server stops before the
   // response has ended; at once, if that has happened already.
-  virtual void OnCancel(Cancel cancel) = 0;
-  virtual absl::Status cancelled() const = 0;  // OK until then.
+  void OnCancel(Cancel cancel);
+  absl::Status cancelled() const;  // OK until then.
 
   // Null for a probe.
-  virtual std::shared_ptr<RequestRecord> record() const = 0;
+  const std::shared_ptr<RequestRecord>& record() const { return record_; }
+
+ private:
+  friend class Connection;
+
+  void CancelWith(const absl::Status& why);
+
+  // Runs `task` on the listener's thread, unless the connection has closed.
+  void Post(std::function<void(Connection&)> task);
+
+  Site& site_;
+  const std::weak_ptr<Connection> connection_;
+  const std::shared_ptr<RequestRecord> record_;
+
+  mutable std::mutex mutex_;
+  Cancel cancel_;
+  absl::Status cancelled_;
 };
 
 class HttpHandler {

@@ -17,7 +17,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "server/address.h"
 #include "server/http/connection.h"
+#include "server/http/site.h"
 #include "server/http/socket.h"
 
 namespace kdtree {
@@ -143,8 +145,7 @@ class AsioListener final : public HttpListener {
 
   Error Start() {
     const HttpOptions& options = site_.options;
-    std::string host = options.host;
-    std::erase_if(host, [](char c) { return c == '[' || c == ']'; });
+    const std::string host = WithoutBrackets(options.host);
     Error error;
     const auto found = Tcp::resolver(io_).resolve(
         host, absl::StrCat(options.port), Tcp::resolver::passive, error);

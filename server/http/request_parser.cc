@@ -1,4 +1,4 @@
-// The only file that includes Beast, which is slow to compile.
+// The only file that includes Beast's parser, which is slow to compile.
 
 #include "server/http/request_parser.h"
 
@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "server/limits.h"
-#include "server/request_record.h"
+#include "server/request/record.h"
 
 namespace kdtree {
 namespace {

@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "server/openai/responses.h"
-#include "server/relay.h"
-#include "server/request_record.h"
+#include "server/request/record.h"
+#include "server/request/relay.h"
 
 namespace kdtree {
 namespace {

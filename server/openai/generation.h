@@ -4,8 +4,8 @@
 
 #include "absl/status/status.h"
 #include "server/http/exchange.h"
-#include "server/intake.h"
 #include "server/openai/requests.h"
+#include "server/request/intake.h"
 
 namespace kdtree {
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/validator.h"
+#include "server/request/validator.h"
 
 namespace kdtree {
 

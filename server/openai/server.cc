@@ -8,11 +8,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "server/constraints.h"
 #include "server/metrics.h"
 #include "server/openai/generation.h"
 #include "server/openai/responses.h"
-#include "server/validator.h"
+#include "server/request/constraints.h"
+#include "server/request/validator.h"
 
 namespace kdtree {
 namespace {
@@ -79,7 +79,7 @@ void OpenAiServer::Handle(std::shared_ptr<const HttpRequest> request,
     ReplyIfError(status, *exchange);
   };
   if (route->always) return read();
-  ReplyIfError(intake_.Admit(request->body.size(), read), *exchange);
+  ReplyIfError(intake_.RunReader(request->body.size(), read), *exchange);
 }
 
 std::string OpenAiServer::DescribeRefusal(int status,
@@ -123,14 +123,14 @@ absl::Status OpenAiServer::Complete(const std::string& body,
   ASSIGN_OR_RETURN(Completion asked, reader_.ReadCompletion(body, kKind));
   const bool compiles =
       NeedsCompiling(asked.settings, asked.prompts[0], intake_.engine());
-  return intake_.Compile(compiles, body.size(),
-                         [this, exchange, asked = std::move(asked)]() mutable {
-                           absl::Status status = exchange->cancelled();
-                           if (status.ok())
-                             status = StartGeneration(std::move(asked), intake_,
-                                                      exchange);
-                           ReplyIfError(status, *exchange);
-                         });
+  auto validate = [this, exchange, asked = std::move(asked)]() mutable {
+    absl::Status status = exchange->cancelled();
+    if (status.ok()) {
+      status = StartGeneration(std::move(asked), intake_, exchange);
+    }
+    ReplyIfError(status, *exchange);
+  };
+  return intake_.RunValidator(compiles, body.size(), std::move(validate));
 }
 
 absl::Status OpenAiServer::Tokenize(const std::string& body,

@@ -8,8 +8,8 @@
 #include "engine/engine.h"
 #include "server/http/exchange.h"
 #include "server/http/listener.h"
-#include "server/intake.h"
 #include "server/openai/requests.h"
+#include "server/request/intake.h"
 
 namespace kdtree {
 

@@ -8,11 +8,11 @@
 #include <list>
 
 #include "base/status.h"
-#include "engine/placement.h"
-#include "engine/self_check.h"
-#include "engine/start.h"
+#include "engine/start/placement.h"
+#include "engine/start/self_check.h"
+#include "engine/start/start.h"
+#include "server/address.h"
 #include "server/lifecycle.h"
-#include "server/listen.h"
 #include "server/log.h"
 #include "server/ranks/child.h"
 #include "server/ranks/link.h"

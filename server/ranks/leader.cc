@@ -8,10 +8,10 @@
 #include <future>
 
 #include "base/status.h"
-#include "engine/placement.h"
-#include "engine/start.h"
+#include "engine/start/placement.h"
+#include "engine/start/start.h"
+#include "server/address.h"
 #include "server/lifecycle.h"
-#include "server/listen.h"
 
 namespace kdtree {
 namespace {

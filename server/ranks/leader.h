@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "engine/engine.h"
-#include "engine/self_check.h"
+#include "engine/start/self_check.h"
 #include "engine/step/peers.h"
 #include "server/ranks/child.h"
 #include "server/ranks/link.h"

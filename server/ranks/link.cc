@@ -16,7 +16,8 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "kdtree/v1/ranks.grpc.pb.h"
-#include "server/listen.h"
+#include "server/address.h"
+#include "server/grpc/listen.h"
 
 namespace kdtree {
 namespace {

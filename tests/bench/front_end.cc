@@ -23,7 +23,7 @@
 #include "absl/strings/str_format.h"
 #include "base/check.h"
 #include "kdtree/v1/inference.grpc.pb.h"
-#include "server/grpc_server.h"
+#include "server/grpc/server.h"
 #include "server/openai/server.h"
 #include "tests/server/fake_engine.h"
 #include "tests/server/http_client.h"

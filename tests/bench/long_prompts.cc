@@ -7,7 +7,7 @@
 #include <random>
 
 #include "engine/schedule/scheduler.h"
-#include "engine/start.h"
+#include "engine/start/sizing.h"
 #include "tests/bench/k26.h"
 #include "tests/bench/rank_step.h"
 

@@ -12,7 +12,7 @@
 #include "engine/schedule/scheduler.h"
 #include "engine/step/group.h"
 #include "kdtree/v1/inference.grpc.pb.h"
-#include "server/grpc_server.h"
+#include "server/grpc/server.h"
 #include "tests/bench/k26.h"
 #include "tests/bench/rank_step.h"
 

@@ -16,8 +16,8 @@ endfunction()
 kdtree_fuzzer(kdtr LIBRARIES kdtree_kdtr)
 kdtree_fuzzer(reply LIBRARIES kdtree_text)
 kdtree_fuzzer(request
-  REACHES server/constraints.cc server/openai/fields.cc server/openai/requests.cc
-          server/proto_mapping.cc server/speculation_name.cc server/validator.cc
+  REACHES server/request/constraints.cc server/openai/fields.cc server/openai/requests.cc
+          server/grpc/proto_mapping.cc server/speculation_name.cc server/request/validator.cc
   LIBRARIES kdtree_files kdtree_grammar kdtree_proto absl::random_random)
 target_compile_definitions(request_fuzzer PRIVATE KDTREE_VERSION="${PROJECT_VERSION}")
 kdtree_fuzzer(safetensors

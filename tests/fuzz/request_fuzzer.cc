@@ -8,9 +8,9 @@
 #include "base/check.h"
 #include "base/status.h"
 #include "engine/grammar/compiler.h"
+#include "server/grpc/proto_mapping.h"
 #include "server/openai/requests.h"
-#include "server/proto_mapping.h"
-#include "server/validator.h"
+#include "server/request/validator.h"
 #include "tests/fuzz/fuzzer.h"
 #include "tests/text/small_vocabulary.h"
 

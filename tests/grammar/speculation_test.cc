@@ -2,7 +2,7 @@
 
 #include "engine/grammar/compiler.h"
 #include "engine/grammar/guide.h"
-#include "engine/start.h"
+#include "engine/start/start.h"
 #include "engine/text/chat_template.h"
 #include "kernels/cpu/backend.h"
 #include "tests/schedule/recorder.h"

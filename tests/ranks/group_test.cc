@@ -3,8 +3,8 @@
 #include <atomic>
 #include <latch>
 
-#include "engine/agreement.h"
-#include "engine/start.h"
+#include "engine/start/agreement.h"
+#include "engine/start/start.h"
 #include "engine/step/host_collective.h"
 #include "kernels/cpu/backend.h"
 #include "tests/schedule/recorder.h"

@@ -1,7 +1,7 @@
 #include <iostream>
 
-#include "engine/dry_run.h"
-#include "engine/start.h"
+#include "engine/start/dry_run.h"
+#include "engine/start/sizing.h"
 #include "kernels/cuda/backend.h"
 #include "tests/bench/k26.h"
 #include "tests/testing.h"

@@ -1,4 +1,4 @@
-#include "engine/placement.h"
+#include "engine/start/placement.h"
 
 #include "tests/testing.h"
 

@@ -1,6 +1,6 @@
-#include "engine/start.h"
+#include "engine/start/start.h"
 
-#include "engine/placement.h"
+#include "engine/start/placement.h"
 #include "engine/text/tokenizer.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/cuda/backend.h"

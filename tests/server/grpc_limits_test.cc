@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "server/grpc_server.h"
+#include "server/grpc/server.h"
 #include "tests/server/fake_engine.h"
 #include "tests/server/http_client.h"
 #include "tests/testing.h"

@@ -1,5 +1,3 @@
-#include "server/grpc_server.h"
-
 #include <google/protobuf/text_format.h>
 #include <google/protobuf/util/message_differencer.h>
 #include <grpcpp/create_channel.h>
@@ -15,6 +13,7 @@
 #include "client/client.h"
 #include "engine/text/tokenizer.h"
 #include "kdtree/v1/inference.grpc.pb.h"
+#include "server/grpc/server.h"
 #include "server/limits.h"
 #include "tests/server/fake_engine.h"
 #include "tests/testing.h"

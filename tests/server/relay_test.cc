@@ -1,4 +1,4 @@
-#include "server/relay.h"
+#include "server/request/relay.h"
 
 #include <future>
 #include <thread>

@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "engine/text/chat_markers.h"
 #include "engine/text/utf8.h"
-#include "server/relay.h"
+#include "server/request/relay.h"
 #include "tests/server/fake_engine.h"
 #include "tests/testing.h"
 

@@ -1,4 +1,4 @@
-#include "server/validator.h"
+#include "server/request/validator.h"
 
 #include <limits>
 
