@@ -24,7 +24,9 @@ cpu_seconds() { ps -o cputimes= -p "$1" | tr -d ' '; }
 failed=0
 for parser in "$@"; do
   log=$dir/$parser.log
-  "$dir/bin/${parser}_fuzzer" -artifact_prefix="$dir/$parser-" \
+  words=$dir/corpus/$parser.dict
+  [[ -e $words ]] || words=
+  "$dir/bin/${parser}_fuzzer" -artifact_prefix="$dir/$parser-" ${words:+"-dict=$words"} \
     -print_final_stats=1 -max_len=8192 "$dir/corpus/$parser" &>"$log" &
   fuzzer=$!
   used=0

@@ -1,7 +1,7 @@
 """Sends a server a long mix of requests, and checks that they leave nothing behind.
 
     python tests/e2e/soak.py --requests 100000
-    python tests/e2e/soak.py --seconds 300 --example --device cuda --tensor-parallel-size 4
+    python tests/e2e/soak.py --seconds 300 --example --tensor-parallel-size 4 --share-gpu
 
 Other flags go to the server. It needs only grpcio and the standard library.
 """
@@ -16,11 +16,11 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import count, takewhile
+from itertools import count
 from pathlib import Path
 
 import grpc
@@ -29,9 +29,7 @@ from processes import descriptors, memory
 from web import ask, connect, eventually, send, when_clean
 
 CLIENTS = 16
-ROUNDS = 10
-WARM_ROUNDS = 3  # Pools and allocators grow to their working size in these.
-MEMORY_SLACK = 6 << 20  # At the full size, a leak of 90 bytes a request.
+MEMORY_SLACK = 6 << 20  # For each process. At the full size, a leak of 90 bytes a request.
 PATIENCE_SECONDS = 120
 
 # The pool is small, so that requests wait, lose their pages and come back from the host's tier.
@@ -79,6 +77,7 @@ class Expected:
     tokens: int | None = None
 
 
+STATUSES = ("OK", "CANCELLED", "DEADLINE_EXCEEDED", "INVALID_ARGUMENT")
 REFUSED = Expected(frozenset({"INVALID_ARGUMENT"}))
 ABANDONED = Expected(frozenset({"OK", "CANCELLED"}))
 MAYBE_UNSENT = Expected(frozenset({"OK", "CANCELLED", "DEADLINE_EXCEEDED", None}))
@@ -89,16 +88,24 @@ def answered(tokens: int) -> Expected:
 
 
 class Client:
-    """Each public method is a kind of request."""
+    """Each method in MIX is a kind of request."""
 
     def __init__(self, channel: grpc.Channel, http_address: str) -> None:
         self._generate = channel.unary_unary("/kdtree.v1.Inference/Generate")
         self._stream = channel.unary_stream("/kdtree.v1.Inference/Stream")
         self._address = http_address
         self._http = connect(http_address)
+        self._answer_seconds = 0.1
 
     def close(self) -> None:
         self._http.close()
+
+    def run(self, job: Job) -> Expected:
+        start = time.monotonic()
+        expected = job.rng.choices(list(MIX), list(MIX.values()))[0](self, job)
+        if expected.tokens:
+            self._answer_seconds = time.monotonic() - start
+        return expected
 
     def grpc_whole(self, job: Job) -> Expected:
         assert self._call(self._generate, job, job.proto())
@@ -120,8 +127,10 @@ class Client:
         return ABANDONED if begun else MAYBE_UNSENT
 
     def grpc_deadline(self, job: Job) -> Expected:
+        """Whatever the server's pace, it passes in transit, in the queue, in a step or never."""
+        timeout = self._answer_seconds * 2 * job.rng.random() ** 3
         try:
-            self._call(self._generate, job, job.proto(), 10 ** job.rng.uniform(-3.5, -0.5))
+            self._call(self._generate, job, job.proto(), timeout)
         except grpc.RpcError as error:
             assert error.code() == grpc.StatusCode.DEADLINE_EXCEEDED, error
             return MAYBE_UNSENT
@@ -204,12 +213,13 @@ MIX = {
 
 
 def make_job(number: int) -> Job:
-    """Some prompts share a page, and bursts of long answers outgrow the pool."""
+    """Some prompts share a page, and bursts of answers outgrow the pool in few steps."""
     rng = random.Random(number)
-    prompt = [rng.randrange(1000)]
-    if rng.random() < 0.2:
-        prompt = [rng.randrange(12)] * 32 + prompt
-    tokens = 70 if number % 2000 < 8 else rng.randint(1, 4)
+    prompt, tokens = [rng.randrange(1000)], rng.randint(1, 4)
+    if number % 400 < 6:
+        prompt, tokens = [rng.randrange(1000) for _ in range(31)], 36
+    elif rng.random() < 0.2:
+        prompt = [rng.randrange(4)] * 32 + prompt
     return Job(f"soak-{number}", prompt, tokens, rng)
 
 
@@ -257,31 +267,34 @@ def serve(flags: list[str], log: Path) -> Iterator[Daemon]:
             process.kill()
 
 
-def run_round(daemon: Daemon, numbers: list[Iterator[int]]) -> dict[str, Expected]:
-    """Has a client for each of `numbers` send those requests, one after another."""
+def run_round(
+    daemon: Daemon, numbers: Iterator[int], goes_on: Callable[[int], bool]
+) -> dict[str, Expected]:
+    """Each client sends a request, and then others while `goes_on` with its last one's number."""
 
-    def run_client(own: Iterator[int]) -> dict[str, Expected]:
+    def run_client(_: int) -> dict[str, Expected]:
+        ends = {}
         with closing(Client(channel, daemon.http_address)) as client:
-            return {
-                job.id: job.rng.choices(list(MIX), list(MIX.values()))[0](client, job)
-                for job in map(make_job, own)
-            }
+            for number in numbers:
+                job = make_job(number)
+                ends[job.id] = client.run(job)
+                if not goes_on(number):
+                    break
+        return ends
 
     with (
         grpc.insecure_channel(daemon.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
-        return {key: end for ends in pool.map(run_client, numbers) for key, end in ends.items()}
+        by_client = pool.map(run_client, range(CLIENTS))
+        return {key: end for ends in by_client for key, end in ends.items()}
 
 
-def share_out(first: int, options: argparse.Namespace) -> list[Iterator[int]]:
-    """The numbers of one round's requests, by client."""
+def until(share: float, start: float, options: argparse.Namespace) -> Callable[[int], bool]:
+    """A round ends at a share of the whole, so a slow one shortens the next."""
     if options.seconds is None:
-        end = first + options.requests // ROUNDS
-        return [iter(range(first + i, end, CLIENTS)) for i in range(CLIENTS)]
-    deadline = time.monotonic() + options.seconds / ROUNDS
-    in_time = lambda _: time.monotonic() < deadline  # noqa: E731
-    return [takewhile(in_time, count(first + i, CLIENTS)) for i in range(CLIENTS)]
+        return lambda number: number + CLIENTS < share * options.requests
+    return lambda _: time.monotonic() < start + share * options.seconds
 
 
 def check_log(log: Path, expected: dict[str, Expected]) -> Counter[str]:
@@ -302,28 +315,35 @@ def check_log(log: Path, expected: dict[str, Expected]) -> Counter[str]:
 def soak(options: argparse.Namespace, server_flags: list[str], folder: Path) -> None:
     example = [f"--model={TARGET}", f"--draft-model={DRAFT}", "--kv-offloading-size=0.01"]
     flags = (example if options.example else write_small_models(folder)) + server_flags
-    expected, resident, open_files = {}, [], []
+    expected, resident, open_files, numbers = {}, [], [], count()
+    warm = options.rounds // 3  # Pools and allocators grow to their working size in these.
     with serve(flags, folder / "log") as daemon:
-        for number in range(ROUNDS):
-            expected |= run_round(daemon, share_out(number * 10**9, options))
+        start = time.monotonic()
+        for done in range(1, options.rounds + 1):
+            expected |= run_round(daemon, numbers, until(done / options.rounds, start, options))
             metrics = when_clean(daemon.http_address)
-            resident.append(sum(memory(pid, "RssAnon") for pid in daemon.pids))
-            if number >= WARM_ROUNDS:  # The last connections may still be closing.
-                eventually(
-                    lambda: sum(map(descriptors, daemon.pids)) <= max(open_files[:WARM_ROUNDS])
-                )
+            resident.append([memory(pid, "RssAnon") for pid in daemon.pids])
+            if done > warm:  # The last connections may still be closing.
+                eventually(lambda: sum(map(descriptors, daemon.pids)) <= max(open_files[:warm]))
             open_files.append(sum(map(descriptors, daemon.pids)))
-            held = f"{resident[-1] / 2**20:.1f} MiB, {open_files[-1]} descriptors"
-            print(f"{len(expected):7} requests: {held}", flush=True)
+            sizes = " + ".join(f"{size / 2**20:.1f}" for size in resident[-1])
+            print(
+                f"{time.monotonic() - start:4.0f} s, {len(expected):6} requests:",
+                f"{sizes} MiB, {open_files[-1]} descriptors",
+                flush=True,
+            )
         assert ask(daemon.http_address, "/health").status == 200
 
     statuses = check_log(folder / "log", expected)
+    counters = ["num_preemptions", "prefix_cache_hits", "spec_decode_num_drafts"]
+    counters += ["spec_decode_num_accepted_tokens"] if options.example else []
+    reached = {name: int(metrics(f"vllm:{name}_total")) for name in counters}
+    reached |= {status: statuses[status] for status in STATUSES}
+    print(reached)
     assert statuses.total() == metrics("kdtree_requests_total")
-    assert resident[-1] <= max(resident[:WARM_ROUNDS]) + MEMORY_SLACK * len(daemon.pids)
-    counters = ("num_preemptions", "prefix_cache_hits", "spec_decode_num_drafts")
-    exercised = {name: int(metrics(f"vllm:{name}_total")) for name in counters}
-    print(dict(statuses), exercised)
-    assert all(exercised.values()), "it was too short to reach every part of the scheduler"
+    for sizes in zip(*resident, strict=True):
+        assert sizes[-1] <= max(sizes[:warm]) + MEMORY_SLACK
+    assert all(reached.values()), "it was too short to reach every part of the server"
 
 
 def main() -> None:
@@ -334,9 +354,14 @@ def main() -> None:
     size.add_argument("--requests", type=int, default=100_000, help="how many to send")
     size.add_argument("--seconds", type=float, help="or for how long")
     parser.add_argument(
+        "--rounds", type=int, default=10, help="of at least 3; the server is checked after each"
+    )
+    parser.add_argument(
         "--example", action="store_true", help="serve tiny-kimi, as a GPU must, not a smaller model"
     )
     options, server_flags = parser.parse_known_args()
+    if options.rounds < 3:
+        parser.error("--rounds must be at least 3")
     with tempfile.TemporaryDirectory() as folder:
         soak(options, server_flags, Path(folder))
 

@@ -1,13 +1,15 @@
 // The input is a byte that picks the route and the server's options, then a
-// body of JSON or a GenerateRequest. A request that passes the validator keeps
-// the promises of engine/request.h.
+// body of JSON, a GenerateRequest or a bare JSON Schema. A request that passes
+// the validator keeps the promises of engine/request.h.
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <random>
 
 #include "base/check.h"
 #include "base/status.h"
 #include "engine/grammar/compiler.h"
+#include "engine/grammar/guide.h"
 #include "server/grpc/proto_mapping.h"
 #include "server/openai/requests.h"
 #include "server/request/validator.h"
@@ -19,6 +21,7 @@ namespace {
 
 constexpr int kVocabSize = 512;
 constexpr int kContext = 8192;
+constexpr int kAnswerTokens = 24;
 
 // All that the validator asks of an engine.
 class IdleEngine final : public Engine {
@@ -47,6 +50,23 @@ class IdleEngine final : public Engine {
 
 bool IsToken(int32_t id) { return id >= 0 && id < kVocabSize; }
 
+// Starts an answer at random. The guide takes any token that its mask allows.
+void Wander(Guide guide) {
+  std::minstd_rand random;
+  for (int step = 0; step < kAnswerTokens; ++step) {
+    std::optional<int32_t> next;
+    guide.ForEachMask({}, [&](int /*node*/, std::span<const uint32_t> mask) {
+      auto token = static_cast<int32_t>(random() % kVocabSize);
+      while ((mask[token / 32] >> token % 32 & 1) == 0) {
+        token = (token + 1) % kVocabSize;
+      }
+      next = token;
+    });
+    if (!next) return;
+    CHECK(guide.Push(*next));
+  }
+}
+
 absl::Status Admit(ClientRequest asked, const Engine& engine) {
   ASSIGN_OR_RETURN(const Request request, Validate(std::move(asked), engine));
   CHECK(!request.prompt.empty() && request.max_tokens >= 1);
@@ -64,6 +84,7 @@ absl::Status Admit(ClientRequest asked, const Engine& engine) {
         std::isfinite(sampling.top_p + sampling.min_p +
                       sampling.frequency_penalty + sampling.presence_penalty +
                       sampling.repetition_penalty));
+  if (request.constraint) Wander(Guide(request.constraint));
   return absl::OkStatus();
 }
 
@@ -87,6 +108,15 @@ absl::Status ServeGrpc(std::string_view body, const Engine& engine) {
   return Admit(FromProto(std::move(message)), engine);
 }
 
+absl::Status ServeSchema(const std::string& schema, bool of_tool,
+                         const Engine& engine) {
+  if (!of_tool) return Admit({.prompt = "a", .json_schema = schema}, engine);
+  return Admit({.prompt = Chat{.messages = {{.role = "user"}},
+                               .tools = {{.name = "f", .parameters = schema}},
+                               .tool_choice = ToolChoice::kRequired}},
+               engine);
+}
+
 absl::Status Serve(uint8_t choice, std::string_view body) {
   static GrammarCompiler grammars(ByteTokenizer(), kVocabSize);
   const IdleEngine engine(static_cast<ChatFormat>(choice >> 3 & 3),
@@ -104,6 +134,9 @@ absl::Status Serve(uint8_t choice, std::string_view body) {
       ASSIGN_OR_RETURN(const auto ids, reader.ReadDetokenize(body));
       return DetokenizeIds(ids, engine).status();
     }
+    case 5:
+    case 6:
+      return ServeSchema(std::string(body), (choice & 7) == 6, engine);
     default:
       return ServeCompletion(reader, body, Completion::Kind::kChat, engine);
   }

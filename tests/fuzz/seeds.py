@@ -1,6 +1,6 @@
 """Writes a folder of small, valid inputs for each fuzz target: python -m tests.fuzz.seeds DIR.
 
-Each target's source says how it reads its input.
+Each target's source says how it reads its input. DIR/request.dict has words to insert.
 """
 
 import base64
@@ -11,7 +11,37 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.e2e.schemas import SCHEMAS
 from tests.refs import kdtr
+
+# A change of single bytes seldom leaves JSON whole, so these are whole members.
+SCHEMA_MEMBERS: dict[str, list[object]] = {
+    "type": ["object", "array", "string", "number", "integer", ["null", "boolean"], []],
+    "$ref": ["#", "#/$defs/D", "#/properties/a", "#/anyOf/0", "#/type", "#/~"],
+    "$defs": [{"D": {"$ref": "#"}}],
+    "const": [1e308, "\0", {"a": []}],
+    "enum": [[], [2**64, -0.0, "\\"]],
+    "anyOf": [[{}, False], [{"$ref": "#"}]],
+    "oneOf": [[{"type": "null"}, {"const": 1}]],
+    "allOf": [[True], [{}, {}]],
+    "properties": [{}, {"a": False, "b": {}}],
+    "required": [["a", "a", "z"]],
+    "additionalProperties": [False, {}],
+    "items": [False, {}, [{}]],
+    "prefixItems": [[], [{}, False]],
+    "format": ["date-time", "duration", "email", "hostname", "time", "uri"],
+    "pattern": ["", "^(a|b*)+$", "[^\\d-z]{2,}", "(?=a)", "\\u00e9\\x7f", "^(a{9}){9}?$"],
+    "not": [{}],
+    **{
+        f"{end}{count}": [0, 1, 129, 2**31, -1, 1.5]
+        for end in ("min", "max")
+        for count in ("Items", "Length", "Properties")
+    },
+    **{
+        bound: [0, -1e-7, 2**63, -(2**63), 1e308]
+        for bound in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+    },
+}
 
 
 def compact(value: object) -> bytes:
@@ -120,6 +150,7 @@ def request() -> list[bytes]:
     tool = field(2, field(1, b"f") + field(3, b'{"type":"object"}'))
     return [
         *(bytes([route]) + compact(chat) for chat in chats for route in (0x24, 0x7C)),
+        *(bytes([route]) + compact(one) for one in SCHEMAS.values() for route in (0x45, 0x46)),
         b"\1" + compact(text),
         b"\2" + compact({"messages": user}),
         b"\3" + compact({"tokens": [1, 256]}),
@@ -129,8 +160,16 @@ def request() -> list[bytes]:
     ]
 
 
+def dictionary() -> str:
+    """In libFuzzer's format. Each member may go first in an object, or last."""
+    members = [compact({key: v})[1:-1] for key, values in SCHEMA_MEMBERS.items() for v in values]
+    words = [word for member in members for word in (member + b",", b"," + member)]
+    return "".join('"' + "".join(f"\\x{byte:02x}" for byte in word) + '"\n' for word in words)
+
+
 def main(folder: Path) -> None:
     kdtr.write(folder / "kdtr/seed-0", {"a": np.ones((2, 3), np.float32), "b": 7})
+    (folder / "request.dict").write_text(dictionary())
     for make in (reply, request, safetensors, tokenizer):
         corpus = folder / make.__name__
         corpus.mkdir(exist_ok=True)
