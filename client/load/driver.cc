@@ -66,13 +66,15 @@ class Driver {
     const auto [lap, place] = std::div(index, workload_.conversations_size());
     const Conversation& conversation = workload_.conversations(place);
     // A prompt that comes round again must not be found in the cache.
-    Query query = {.chat = conversation.chat(),
-                   .messages = {conversation.history().begin(),
-                                conversation.history().end()},
-                   .max_tokens = conversation.max_tokens(),
-                   .temperature = workload_.temperature(),
-                   .ignore_eos = workload_.ignore_eos(),
-                   .cache_salt = absl::StrCat("bench-", salt_, "-", lap)};
+    Query query = {
+        .chat = conversation.chat(),
+        .messages = {conversation.history().begin(),
+                     conversation.history().end()},
+        .tools = {conversation.tools().begin(), conversation.tools().end()},
+        .max_tokens = conversation.max_tokens(),
+        .temperature = workload_.temperature(),
+        .ignore_eos = workload_.ignore_eos(),
+        .cache_salt = absl::StrCat("bench-", salt_, "-", lap)};
     bool failed = false;
     for (int turn = 0; turn < conversation.turns_size() && !failed; ++turn) {
       query.messages.push_back(Message("user", conversation.turns(turn)));

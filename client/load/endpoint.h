@@ -23,6 +23,7 @@ struct Query {
 
   bool chat = false;  // Otherwise the server gets PlainPrompt().
   std::vector<v1::ChatMessage> messages;
+  std::vector<v1::Tool> tools;
   int max_tokens = 0;
   float temperature = 0;
   bool ignore_eos = false;

@@ -49,6 +49,8 @@ class GrpcEndpoint final : public Endpoint {
     if (query.chat) {
       request.mutable_chat()->mutable_messages()->Add(query.messages.begin(),
                                                       query.messages.end());
+      request.mutable_chat()->mutable_tools()->Add(query.tools.begin(),
+                                                   query.tools.end());
     } else {
       request.set_prompt(query.PlainPrompt());
     }

@@ -110,6 +110,17 @@ class AnswerReader {
   std::optional<v1::Usage> usage_;
 };
 
+Json ToJson(const v1::Tool& tool) {
+  Json function = {{"name", tool.name()}};
+  if (tool.has_description()) function["description"] = tool.description();
+  if (tool.has_strict()) function["strict"] = tool.strict();
+  if (!tool.parameters().empty()) {
+    function["parameters"] =
+        ParseJsonObject(tool.parameters(), "parameters").value_or(Json());
+  }
+  return {{"type", "function"}, {"function", std::move(function)}};
+}
+
 // People give the address both with and without the API's own prefix.
 std::string ApiRoot(const std::string& url) {
   return absl::StrCat(absl::StripSuffix(absl::StripSuffix(url, "/"), "/v1"),
@@ -167,6 +178,8 @@ class OpenAiEndpoint final : public Endpoint {
         body["messages"].push_back(
             {{"role", message.role()}, {"content", message.content()}});
       }
+      for (const v1::Tool& tool : query.tools)
+        body["tools"].push_back(ToJson(tool));
     } else {
       body["prompt"] = query.PlainPrompt();
     }

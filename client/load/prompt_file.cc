@@ -80,6 +80,31 @@ absl::Status ReadMessages(const Json& messages, Conversation& conversation) {
   return absl::OkStatus();
 }
 
+absl::Status ReadTools(const Json& tools, Conversation& conversation) {
+  for (const Json& entry : tools) {
+    const Json& function = Member(entry, "function");
+    const Json& name = Member(function, "name");
+    const Json& description = Member(function, "description");
+    const Json& parameters = Member(function, "parameters");
+    const Json& strict = Member(function, "strict");
+    if (!name.is_string() ||
+        !(description.is_null() || description.is_string()) ||
+        !(parameters.is_null() || parameters.is_object()) ||
+        !(strict.is_null() || strict.is_boolean())) {
+      return absl::InvalidArgumentError(
+          "a tool must be a function in OpenAI's form, not " + Excerpt(entry));
+    }
+    v1::Tool& tool = *conversation.add_tools();
+    tool.set_name(name.get<std::string>());
+    if (!description.is_null()) {
+      tool.set_description(description.get<std::string>());
+    }
+    if (!parameters.is_null()) tool.set_parameters(parameters.dump());
+    if (!strict.is_null()) tool.set_strict(strict.get<bool>());
+  }
+  return absl::OkStatus();
+}
+
 // Takes the human's side, which some of ShareGPT's entries lack.
 absl::Status ReadShareGpt(const Json& messages, int turns,
                           Conversation& conversation) {
@@ -230,6 +255,7 @@ class Reader {
     if (const Json& messages = Member(object, "messages");
         messages.is_array()) {
       conversation.set_chat(true);
+      RETURN_IF_ERROR(ReadTools(Member(object, "tools"), conversation));
       return ReadMessages(messages, conversation);
     }
     if (const Json& turns = Member(object, "conversations"); turns.is_array()) {
