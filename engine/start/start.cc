@@ -185,14 +185,19 @@ absl::StatusOr<std::unique_ptr<Backend>> Join(const EngineOptions& options,
 
 absl::StatusOr<std::unique_ptr<Engine>> StartEngineOn(
     std::unique_ptr<Backend> backend, const EngineOptions& options, Shard shard,
-    Rank::DraftHook draft_hook, std::shared_ptr<Peers> peers) {
+    Rank::DraftHook draft_hook, std::shared_ptr<Peers> peers,
+    const WrapRunner& wrap) {
   if (!peers) peers = std::make_shared<Peers>(Shard{});
   auto loaded = LoadRank(*backend, options, shard, *peers);
   if (!loaded.ok()) return peers->Fail(loaded.status());
-  loaded->rank->set_draft_hook(std::move(draft_hook));
-  auto group = std::make_unique<RankGroup>(std::move(peers), std::move(backend),
-                                           std::move(loaded->rank),
-                                           StepTimeout(options));
+  Rank& rank = *loaded->rank;
+  rank.set_draft_hook(std::move(draft_hook));
+  std::unique_ptr<StepRunner> group = std::make_unique<RankGroup>(
+      std::move(peers), std::move(backend), std::move(loaded->rank),
+      StepTimeout(options));
+  if (wrap) {
+    ASSIGN_OR_RETURN(group, wrap(rank, std::move(group)));
+  }
   ASSIGN_OR_RETURN(loaded->config.speculation,
                    SetUpSpeculation(*group, *loaded));
   return std::make_unique<Scheduler>(std::move(loaded->config),

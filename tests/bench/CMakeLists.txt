@@ -1,7 +1,7 @@
 find_package(CLI11 REQUIRED)
 
-add_library(kdtree_projection STATIC projection.cc)
-target_link_libraries(kdtree_projection PUBLIC kdtree_schedule)
+add_library(kdtree_projection STATIC projection.cc scripted_rank.cc)
+target_link_libraries(kdtree_projection PUBLIC kdtree_schedule kdtree_step)
 
 add_executable(kdtree-bench fake_checkpoint.cc load.cc attention.cc main.cc rank_step.cc scheduler.cc
                constrained.cc drafting.cc formats.cc long_prompts.cc ops.cc serving.cc shared_noise.cc
@@ -19,3 +19,7 @@ target_link_libraries(kdtree-tokenize-bench PRIVATE kdtree_text)
 
 add_executable(kdtree-paced-server paced_server.cc)
 target_link_libraries(kdtree-paced-server PRIVATE kdtree_schedule kdtree_serving)
+
+add_executable(kdtree-projected-server projected_server.cc)
+target_link_libraries(kdtree-projected-server PRIVATE kdtree_cpu kdtree_cuda kdtree_engine kdtree_projection
+                      kdtree_serving)

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <functional>
 #include <memory>
-#include <optional>
 
 #include "engine/schedule/budget.h"
 #include "engine/schedule/warm_up.h"
@@ -13,6 +12,7 @@
 #include "tests/bench/k26.h"
 #include "tests/bench/projection.h"
 #include "tests/bench/rank_step.h"
+#include "tests/bench/scripted_rank.h"
 
 namespace kdtree {
 namespace {
@@ -34,61 +34,6 @@ constexpr std::pair<const char*, Speculation> kFixedWays[] = {
     {"chain_tok_s", {Kind::kChain}},
     {"tree7_tok_s", {Kind::kTree, 7}},
     {"tree16_tok_s", {Kind::kTree, 16}}};
-
-int LuckiestToken(uint64_t seed, int position) {
-  std::vector<float> noise(SliceTokens());
-  for (int token = 0; token < std::ssize(noise); ++token)
-    noise[token] = Gumbel(seed, position, token);
-  return static_cast<int>(std::ranges::max_element(noise) - noise.begin());
-}
-
-// Runs the whole of each step, but decides its outcome. At a temperature this
-// high the model's token is the one with the most noise, which is known ahead,
-// and the drafter's candidates are overwritten before the trees are built.
-class ScriptedRank final : public StepRunner {
- public:
-  static constexpr float kTemperature = 1e9;
-
-  ScriptedRank(Backend& backend, Rank& rank, int slots, int context,
-               Buffer pinned)
-      : rank_(rank), pinned_(std::move(pinned)), futures_(slots) {
-    for (int slot = 0; slot < slots; ++slot) {
-      for (int d = 0; d < kMaxTreeDepth; ++d)
-        futures_[slot][d] = LuckiestToken(slot, context + d + 1);
-    }
-    rank.set_draft_hook([this, &backend](const Rank::Draft& draft) {
-      auto* script = reinterpret_cast<Candidates*>(pinned_.get()) +
-                     drafts_++ % kStepsInFlight * futures_.size();
-      const int streams = draft.streams.capacity;
-      for (int s = 0; s < streams; ++s)
-        script[s] = drafter_->Draft(futures_[s]);
-      backend.Copy(draft.candidates, script, streams * sizeof(Candidates));
-    });
-  }
-
-  void set_drafter(const ScriptedDrafter& drafter) { drafter_ = drafter; }
-
-  void Launch(const StepPlan& plan) override {
-    StepPlan scripted = plan;
-    for (Stream& stream : scripted.streams) {
-      stream.sampling = {.temperature = kTemperature,
-                         .seed = static_cast<uint64_t>(stream.slot)};
-    }
-    rank_.Launch(scripted);
-  }
-  absl::StatusOr<StepResult> Collect() override { return rank_.Collect(); }
-  double step_seconds() const override { return rank_.step_seconds(); }
-  std::span<const DraftRecord> drafts() const override {
-    return rank_.drafts();
-  }
-
- private:
-  Rank& rank_;
-  Buffer pinned_;
-  std::vector<Future> futures_;  // By slot.
-  std::optional<ScriptedDrafter> drafter_;
-  size_t drafts_ = 0;
-};
 
 // Gives every slot its own pages again, after MeasureCosts.
 absl::Status GrantPages(Rank& rank, const StepLimits& limits) {
@@ -198,14 +143,11 @@ Results SpeculationGains(Backend& backend, const SpeculationOptions& options) {
   idle.limits.tree_rows = TreeRows({Kind::kAuto}, slots);
   ASSIGN_OR_RETURN(const CostTable table, MeasureCosts(idle));
   RETURN_IF_ERROR(GrantPages(*rank, limits));
-  ASSIGN_OR_RETURN(Buffer pinned,
-                   backend.AllocatePinned(sizeof(Candidates) *
-                                          StepRunner::kStepsInFlight * slots));
-  ScriptedRank scripted(backend, *rank, slots, options.context,
-                        std::move(pinned));
-  Trial trials[] = {{scripted, limits, idle.limits, table, Quality::kStrong},
-                    {scripted, limits, idle.limits, table, Quality::kWeak},
-                    {scripted, limits, idle.limits, table, Quality::kWrong}};
+  ASSIGN_OR_RETURN(const auto scripted,
+                   ScriptedRank::Make(backend, *rank, *rank, slots));
+  Trial trials[] = {{*scripted, limits, idle.limits, table, Quality::kStrong},
+                    {*scripted, limits, idle.limits, table, Quality::kWeak},
+                    {*scripted, limits, idle.limits, table, Quality::kWrong}};
 
   // Large steps come first, as they teach `auto` in the least time.
   std::vector<int> loads = options.streams;

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import re
 import time
 from pathlib import Path
@@ -30,6 +31,12 @@ def all_end(pids: list[int]) -> bool:
 def memory(pid: int, kind: str) -> int:
     """In bytes. `kind` is a line of the process's status, such as RssAnon."""
     return 1024 * int(re.search(rf"{kind}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, those that have ended too."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def descriptors(pid: int) -> int:

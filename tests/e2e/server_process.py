@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 import threading
 from functools import cached_property
 from pathlib import Path
@@ -19,13 +20,15 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 128, "kv_cache_tokens": 40
 class Server:
     """Starts at once and loads in the background. Each other keyword is a flag."""
 
-    def __init__(self, program: Path = BIN / "kdtree-server", **flags: object) -> None:
+    def __init__(
+        self, program: Path = BIN / "kdtree-server", *operands: str, **flags: object
+    ) -> None:
         arguments = [
             f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
             for name, value in {"grpc_port": 0, "http_port": 0, **flags}.items()
         ]
         self.process = subprocess.Popen(
-            [program, *arguments],
+            [program, *operands, *arguments],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
@@ -39,10 +42,11 @@ class Server:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         self.process.kill()
         self.wait_for_exit()
-        print(self.log)  # pytest shows it if the test failed.
+        if kind or "pytest" in sys.modules:  # pytest shows it if the test failed.
+            print(self.log)
 
     @cached_property
     def address(self) -> str:
