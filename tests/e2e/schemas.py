@@ -5,7 +5,7 @@ DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 FLAG = {"type": "boolean"}
 
 
-def record(**properties):
+def record(**properties: object) -> dict[str, object]:
     return {
         "type": "object",
         "properties": properties,
@@ -14,11 +14,11 @@ def record(**properties):
     }
 
 
-def array(items, **more):
+def array(items: object, **more: object) -> dict[str, object]:
     return {"type": "array", "items": items, "maxItems": 3, **more}
 
 
-def string(**more):
+def string(**more: object) -> dict[str, object]:
     return {"type": "string", **more}
 
 
