@@ -162,15 +162,20 @@ void ReadThinking(Fields& fields, Chat& chat) {
     }
     set(type == "enabled");
   }
+  if (const auto keep = thinking.String("keep")) {
+    if (keep != "all") thinking.Refuse("keep", "must be \"all\" or null");
+    chat.preserve_thinking = true;
+  }
   thinking.RefuseUnread();
 
   const auto effort = fields.String("reasoning_effort").value_or("medium");
   if (effort == "none") {
     set(false);
-  } else if (effort != "medium") {
+  } else if (effort != "medium" && effort != "high" && effort != "xhigh" &&
+             effort != "max") {
     fields.Refuse("reasoning_effort",
-                  "Kimi has one level of reasoning, so only \"medium\" and "
-                  "\"none\" are supported");
+                  "Kimi reasons in full or not at all, so this must be "
+                  "\"none\", or \"medium\" or above");
   }
 }
 
@@ -282,6 +287,8 @@ void ReadChatFields(Fields& fields, bool replace_images, Completion& out) {
   fields.RequireNeutral("echo", false);
   fields.RequireNeutral("modalities", Json::array({"text"}));
   fields.RequireNeutral("skip_special_tokens", true);
+  fields.RequireNeutral("verbosity", "medium");
+  fields.Ignore({"prediction"});
 }
 
 void ReadTextFields(Fields& fields, Completion& out) {
@@ -318,9 +325,9 @@ void ReadSharedFields(Fields& fields, Completion& out) {
   fields.RequireNeutral("include_stop_str_in_output", false);
   fields.RequireNeutral("priority", 0);
   fields.RequireNeutral("return_token_ids", false);
-  fields.Ignore({"metadata", "prompt_cache_key", "prompt_cache_retention",
-                 "request_id", "safety_identifier", "service_tier", "store",
-                 "user"});
+  fields.Ignore({"metadata", "prompt_cache_key", "prompt_cache_options",
+                 "prompt_cache_retention", "request_id", "safety_identifier",
+                 "service_tier", "store", "user"});
 }
 
 }  // namespace

@@ -110,31 +110,21 @@ AnswerWriter::AnswerWriter(const Completion& asked,
 }
 
 std::string AnswerWriter::Events(int index, const Delta& delta) {
-  Choice& choice = choices_[index];
-  Count(delta, choice);
-  std::string events;
-  const auto add = [&](const Json& json) {
-    events +=
-        AsEvent(Wrap(Dump(json), continuous_usage_ ? &choice.usage : nullptr));
-  };
+  Count(delta, choices_[index]);
   if (chat_) {
-    std::vector<Json> pieces = ChatPieces(choice, delta);
+    std::string events = std::exchange(begun_, true) ? "" : RoleEvents();
+    std::vector<Json> pieces = ChatPieces(delta);
     for (Json& piece : pieces) {
-      Json json;
-      json["index"] = index;
-      json["logprobs"] =
-          &piece == &pieces.front() ? ChatLogprobs(delta) : Json();
-      json["finish_reason"] =
-          &piece == &pieces.back() ? FinishReasonOf(delta) : Json();
-      json["delta"] = std::move(piece);
-      add(json);
+      events +=
+          ChatEvent(index, std::move(piece),
+                    &piece == &pieces.front() ? ChatLogprobs(delta) : Json(),
+                    &piece == &pieces.back() ? FinishReasonOf(delta) : Json());
     }
-  } else if (!delta.text.empty() || !delta.logprobs.empty() || delta.finish ||
-             tokenizer_ == nullptr) {
-    add(TextChoice(index, delta));
+    return events;
   }
-  choice.begun = true;
-  return events;
+  const bool has_news = !delta.text.empty() || !delta.logprobs.empty() ||
+                        delta.finish || tokenizer_ == nullptr;
+  return has_news ? Event(index, TextChoice(index, delta)) : "";
 }
 
 std::string AnswerWriter::LastEvents() const {
@@ -161,11 +151,35 @@ std::string AnswerWriter::Whole() const {
   return Wrap(choices, &usage);
 }
 
+std::string AnswerWriter::Event(int index, const Json& choice) const {
+  return AsEvent(
+      Wrap(Dump(choice), continuous_usage_ ? &choices_[index].usage : nullptr));
+}
+
+std::string AnswerWriter::ChatEvent(int index, Json piece, Json logprobs,
+                                    Json finish_reason) const {
+  Json choice;
+  choice["index"] = index;
+  choice["delta"] = std::move(piece);
+  choice["logprobs"] = std::move(logprobs);
+  choice["finish_reason"] = std::move(finish_reason);
+  return Event(index, choice);
+}
+
+// OpenAI's package takes choices to begin in order, and would count twice the
+// log-probabilities in a choice's first event.
+std::string AnswerWriter::RoleEvents() const {
+  std::string events;
+  for (int index = 0; index < std::ssize(choices_); ++index) {
+    events += ChatEvent(index, {{"role", "assistant"}, {"content", ""}},
+                        nullptr, nullptr);
+  }
+  return events;
+}
+
 // Many clients look at only one part of each event, so each gets its own.
-std::vector<Json> AnswerWriter::ChatPieces(const Choice& choice,
-                                           const Delta& delta) const {
+std::vector<Json> AnswerWriter::ChatPieces(const Delta& delta) {
   std::vector<Json> pieces;
-  if (!choice.begun) pieces.push_back({{"role", "assistant"}, {"content", ""}});
   if (!delta.reasoning.empty()) {
     SetReasoning(delta.reasoning, pieces.emplace_back());
   }

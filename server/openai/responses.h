@@ -41,14 +41,19 @@ class AnswerWriter {
     std::string echo;  // The prompt, until it has been sent.
     std::optional<int32_t>
         unscored;  // Its first token, if the rest are scored.
-    bool begun = false;
+
     int64_t text_offset = 0;  // In characters.
     Usage usage;
     std::string kept;
   };
 
+  std::string Event(int index, const Json& choice) const;
+  std::string ChatEvent(int index, Json piece, Json logprobs,
+                        Json finish_reason) const;
+  std::string RoleEvents() const;
+
   // The `delta` objects of a chat's events.
-  std::vector<Json> ChatPieces(const Choice& choice, const Delta& delta) const;
+  static std::vector<Json> ChatPieces(const Delta& delta);
 
   Json ChatLogprobs(const Delta& delta) const;
   Json TextLogprobs(Choice& choice, const Delta& delta) const;
@@ -68,6 +73,7 @@ class AnswerWriter {
   const Tokenizer* const tokenizer_;
   std::string head_;  // What every object starts with.
   std::vector<Choice> choices_;
+  bool begun_ = false;  // The stream.
 };
 
 int HttpStatusOf(const absl::Status& error);

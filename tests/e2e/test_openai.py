@@ -67,6 +67,19 @@ def test_a_streamed_tool_call_round_trip(client):
         assert second.finish_reason == "stop"
 
 
+def test_the_package_joins_a_stream_of_several_choices(client):
+    with client.chat.completions.stream(
+        model="tiny", messages=[HELLO], n=3, logprobs=True, temperature=0
+    ) as stream:
+        streamed = stream.get_final_completion().choices
+    (whole,) = client.chat.completions.create(
+        model="tiny", messages=[HELLO], logprobs=True, temperature=0
+    ).choices
+    assert [choice.index for choice in streamed] == [0, 1, 2]
+    for choice in streamed:
+        assert len(choice.logprobs.content) == len(whole.logprobs.content)
+
+
 def test_tool_choice_none_keeps_the_prompt_and_gets_words(client):
     arguments = {"model": "tiny", "messages": [ASK_WEATHER], "tools": [WEATHER], "temperature": 0}
     auto, none = (

@@ -153,6 +153,8 @@ TEST_F(OpenAiTest, AcceptsNullsMetadataAndNeutralValues) {
       "stop": null, "anything": null, "user": "u", "store": false, "n": 1,
       "metadata": {"a": "b"}, "response_format": {"type": "text"}, "tools": [],
       "tool_choice": "auto", "presence_penalty": 0, "logit_bias": {},
+      "reasoning_effort": "high", "verbosity": "medium",
+      "prompt_cache_options": {"ttl": "30m"}, "prediction": {"content": "a"},
       "messages": [{"role": "user", "refusal": null, "cache_control": {},
                     "content": [{"type": "text", "text": "H"},
                                 {"type": "text", "text": "i"}]}])"),
@@ -168,6 +170,15 @@ TEST_F(OpenAiTest, KnowsEachSpellingOfTheThinkingSwitch) {
         R"("reasoning_effort": "none")"}) {
     EXPECT_THAT(PromptOf(off), EndsWith("<think></think>")) << off;
   }
+}
+
+TEST_F(OpenAiTest, KeepsEarlierReasoningOnMoonshotsSwitch) {
+  const std::string history =
+      R"("messages": [{"role": "assistant", "reasoning_content": "old"}])";
+  EXPECT_THAT(PromptOf(history), testing::Not(HasSubstr("old")));
+  EXPECT_THAT(
+      PromptOf(history + R"(, "thinking": {"type": "enabled", "keep": "all"})"),
+      HasSubstr("<think>old</think>"));
 }
 
 TEST_F(OpenAiTest, ToolChoiceNoneReturnsNoCallEvenIfTheModelMakesOne) {
@@ -206,7 +217,9 @@ TEST_F(OpenAiTest, RefusesByNameBeforeAStreamStarts) {
       {kChat, "messages[0].content[0].type",
        R"("messages": [{"content": [{"type": "input_audio"}]}])"},
       {kChat, "chat_template_kwargs.x", R"("chat_template_kwargs": {"x": 1})"},
-      {kChat, "reasoning_effort", R"("reasoning_effort": "high")"},
+      {kChat, "reasoning_effort", R"("reasoning_effort": "low")"},
+      {kChat, "thinking.keep", R"("thinking": {"keep": "some"})"},
+      {kChat, "verbosity", R"("verbosity": "low")"},
       {kChat, "thinking",
        R"("thinking": {"type": "enabled"}, "reasoning_effort": "none")"},
       {kChat, "response_format",
