@@ -35,6 +35,9 @@ void LimitClients(grpc::ServerBuilder& builder, const GrpcOptions& options) {
   set_time(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, options.client_timeout);
   set_time(GRPC_ARG_KEEPALIVE_TIME_MS, options.client_timeout);
   set_time(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, options.client_timeout);
+  set_time(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+           options.min_ping_interval);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
 }
 
 void SetHealth(grpc::Server& server, bool serving) {

@@ -26,6 +26,9 @@ struct GrpcOptions {
   size_t max_connections = kMaxGrpcConnections;
   std::chrono::milliseconds client_timeout = kClientTimeout;
   std::chrono::milliseconds idle_timeout = kGrpcIdleTimeout;
+  // Between a client's keepalive pings. gRPC's own five minutes would end a
+  // long Generate, in which no data flows.
+  std::chrono::milliseconds min_ping_interval = std::chrono::seconds(5);
 };
 
 // kdtree.v1.Inference, with the standard health and reflection services. It

@@ -100,6 +100,18 @@ TEST_F(GrpcLimitsTest, AnIdleClientIsToldToGoAway) {
   EXPECT_THAT(client.ReadToEnd(), testing::HasSubstr("idle"));
 }
 
+TEST_F(GrpcLimitsTest, LimitsHowOftenAClientPings) {
+  const auto keeps_a_client = [&](std::chrono::milliseconds min_interval) {
+    Listen({.idle_timeout = 5 * kBrief, .min_ping_interval = min_interval});
+    HttpClient client(server_->address());
+    const std::string ping = Frame(6, 0, 0, "pingping");
+    client.Send(Greeting() + ping + ping + ping + ping + ping);
+    return client.ReadToEnd().find("too_many_pings") == std::string::npos;
+  };
+  EXPECT_TRUE(keeps_a_client(std::chrono::milliseconds(0)));
+  EXPECT_FALSE(keeps_a_client(std::chrono::minutes(1)));
+}
+
 TEST_F(GrpcLimitsTest, EndsTheCallOfAClientThatAnswersNoPing) {
   // On a busy machine the limit can pass before the request is read.
   for (auto limit = kBrief; engine_.submitted() == 0; limit *= 2) {
