@@ -25,12 +25,17 @@ struct KnownFormat {
 constexpr KnownFormat kFormats[] = {
     {ChatFormat::kK2Instruct, "kimi-k2-instruct",
      "39e8c195b474c1a4148046f41fedd177b2ff8f420fa376e52fcdddb829e8f0c5"},
+    // K2-Instruct-0905's, which differs in the indentation of one tag.
+    {ChatFormat::kK2Instruct, "kimi-k2-instruct",
+     "00938c355ca7195fd4f9c923e93af063846d4d5005e06999274f8db57b65bb0b"},
     {ChatFormat::kK2Thinking, "kimi-k2-thinking",
      "07a791b8563c5159054394745049c8e487986ecb34aaab77727e1b158bbe6a5c"},
     {ChatFormat::kK25, "kimi-k2.5",
      "7c91e4b3578b518bfb388d2e3dc645daf0fbf843656e887db75d12891e0030ff"},
     {ChatFormat::kK26, "kimi-k2.6",
      "8bf859698fd4781c0e1e1c63ce74422aab27e53ccc5f47116317c64cda06132f"},
+    {ChatFormat::kK27Code, "kimi-k2.7-code",
+     "8d21200dff7e85beaf51c8b110952e039ffd0779f615d64d63293d74773360f9"},
 };
 
 std::optional<ChatFormat> FindBy(std::string_view KnownFormat::*field,

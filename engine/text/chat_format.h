@@ -11,7 +11,7 @@
 namespace kdtree {
 
 // In order of release: each keeps most of what the one before it does.
-enum class ChatFormat { kK2Instruct, kK2Thinking, kK25, kK26 };
+enum class ChatFormat { kK2Instruct, kK2Thinking, kK25, kK26, kK27Code };
 
 // By the names that --chat-format takes.
 std::map<std::string, ChatFormat> ChatFormatsByName();

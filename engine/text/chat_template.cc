@@ -75,7 +75,7 @@ class PromptWriter {
 absl::StatusOr<bool> ChooseThinking(const Chat& chat, ChatFormat format) {
   const bool usual = format != kK2Instruct;
   const bool thinking = chat.thinking.value_or(usual);
-  if (thinking == usual || format >= kK25) return thinking;
+  if (thinking == usual || format == kK25 || format == kK26) return thinking;
   return absl::InvalidArgumentError(absl::StrCat(
       "thinking: ", ChatFormatName(format), " has no such switch; it ",
       usual ? "always" : "never", " thinks"));
@@ -103,7 +103,8 @@ int RewriteCallIds(std::vector<ChatMessage>& messages) {
 // The first message that keeps its reasoning. As a rule, that is the one after
 // the last answer without tool calls.
 size_t FirstWithReasoning(const Chat& chat, ChatFormat format, bool thinking) {
-  if (chat.preserve_thinking && format == kK26) return 0;
+  if (format == kK27Code || (chat.preserve_thinking && format == kK26))
+    return 0;
   if (!thinking) return chat.messages.size();
   const auto last_answer = std::find_if(
       chat.messages.rbegin(), chat.messages.rend(), [](const auto& message) {

@@ -107,6 +107,19 @@ TEST(ChatTemplateTest, NoTextInAChatBecomesASpecialToken) {
   EXPECT_EQ(markers_with("<|im_end|></think>"), markers_with("text"));
 }
 
+TEST(ChatTemplateTest, K27AlwaysThinksAndKeepsAllReasoning) {
+  Chat chat = {
+      .messages = {{.role = "assistant", .reasoning = "old"}, {.role = "user"}},
+      .tools = {{.name = "f"}}};
+  const std::string prompt = Render(chat, kK27Code);
+  EXPECT_THAT(prompt, HasSubstr("<think>old</think>"));
+  chat.preserve_thinking = true;
+  EXPECT_EQ(prompt, Render(chat, kK26));
+  chat.thinking = false;
+  EXPECT_THAT(RenderChat(chat, kK27Code, ByteTokenizer()),
+              FailsWith("always thinks"));
+}
+
 TEST(ChatTemplateTest, RewritesForeignCallIdsAndTheirResults) {
   const Chat chat = {
       .messages = {
@@ -166,6 +179,14 @@ TEST(ChatFormatTest, KnowsATemplateHoweverItWasSaved) {
       "\uFEFF" + absl::StrReplaceAll(jinja + "\n", {{"\n", "\r\n"}});
   EXPECT_EQ(Detect("{}", from_windows).value(), kK26);
   EXPECT_EQ(Detect(Json{{"chat_template", jinja}}.dump(), "").value(), kK26);
+}
+
+TEST(ChatFormatTest, Knows0905sTemplate) {
+  SKIP_WITHOUT_CONFORMANCE_DATA();
+  const std::string jinja =
+      absl::StrReplaceAll(ReadTemplateFile("kimi-k2-instruct.jinja"),
+                          {{"{%- set formatted_id", "  {%- set formatted_id"}});
+  EXPECT_EQ(Detect("{}", jinja).value(), kK2Instruct);
 }
 
 std::string DeclareField(const std::string& schema) {
