@@ -1,6 +1,7 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -55,6 +56,11 @@ absl::StatusOr<std::string> File::ReadString(size_t offset,
   return text;
 }
 
+bool IsListed(const std::filesystem::path& path) {
+  struct stat info = {};
+  return lstat(path.c_str(), &info) == 0;
+}
+
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path,
                                          size_t max_bytes) {
   ASSIGN_OR_RETURN(const std::unique_ptr<File> file, File::Open(path));
@@ -63,7 +69,14 @@ absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path,
         path.string(), ": is over the limit of ", max_bytes, " bytes"));
   }
   ASSIGN_OR_RETURN(const std::string text, file->ReadString(0, file->size()));
-  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
+  return std::string(absl::StripPrefix(text, kByteOrderMark));
+}
+
+void RaiseOpenFileLimit() {
+  rlimit files = {};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
 }
 
 }  // namespace kdtree

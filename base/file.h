@@ -39,8 +39,19 @@ class File {
   size_t size_ = 0;
 };
 
+// Whether an optional file is meant to be there. A dangling link counts, so
+// that opening it fails by name instead of passing for an absent file.
+bool IsListed(const std::filesystem::path& path);
+
+// In UTF-8. Editors put it at the start of a text file.
+inline constexpr char kByteOrderMark[] = "\xEF\xBB\xBF";
+
 // All of a small file, without its byte-order mark.
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path,
                                          size_t max_bytes);
+
+// The usual soft limit is 1,024 open files, sockets included. This lifts it as
+// far as the process may.
+void RaiseOpenFileLimit();
 
 }  // namespace kdtree

@@ -145,6 +145,12 @@ absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
   return ReadJsonObject(*file, 0, file->size());
 }
 
+const Json& Member(const Json& object, std::string_view key) {
+  static const Json kNull;
+  const auto found = object.find(key);
+  return found == object.end() ? kNull : *found;
+}
+
 std::string Excerpt(const Json& value) {
   constexpr size_t kMaxLength = 200;
   const std::string text = value.dump(/*indent=*/-1, ' ', /*ensure_ascii=*/true,

@@ -44,6 +44,10 @@ absl::StatusOr<nlohmann::json> ReadJsonObject(
 absl::StatusOr<nlohmann::json> ReadJsonObject(const File& file, size_t offset,
                                               size_t bytes);
 
+// Null if `object` has no such member, or is no object.
+const nlohmann::json& Member(const nlohmann::json& object,
+                             std::string_view key);
+
 // `value` for an error message: escaped, and cut short if it is long.
 std::string Excerpt(const nlohmann::json& value);
 

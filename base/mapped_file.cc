@@ -1,7 +1,6 @@
 #include "base/mapped_file.h"
 
 #include <sys/mman.h>
-#include <sys/stat.h>
 
 #include <cerrno>
 
@@ -23,10 +22,5 @@ absl::StatusOr<MappedFile> MappedFile::Open(const std::filesystem::path& path) {
 }
 
 void MappedFile::Unmap::operator()(char* data) const { munmap(data, size); }
-
-bool IsListed(const std::filesystem::path& path) {
-  struct stat info = {};
-  return lstat(path.c_str(), &info) == 0;
-}
 
 }  // namespace kdtree

@@ -29,8 +29,4 @@ class MappedFile {
   std::unique_ptr<char, Unmap> data_;
 };
 
-// Whether an optional file is meant to be there. A dangling link counts, so
-// that opening it fails by name instead of passing for an absent file.
-bool IsListed(const std::filesystem::path& path);
-
 }  // namespace kdtree

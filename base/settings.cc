@@ -57,9 +57,7 @@ Settings::Settings(std::shared_ptr<File> file, const Json& object,
 absl::Status Settings::status() const { return file_->status; }
 
 const Json& Settings::At(std::string_view key) const {
-  static const Json kNull;
-  const auto member = object_->find(key);
-  return member == object_->end() ? kNull : *member;
+  return Member(*object_, key);
 }
 
 bool Settings::Has(std::string_view key) const { return !At(key).is_null(); }

@@ -13,6 +13,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "base/file.h"
 #include "base/status.h"
 #include "client/terminal.h"
 
@@ -36,7 +37,7 @@ std::optional<std::string> ReadMessage() {
   std::optional<std::string> message;
   for (std::string raw; std::getline(std::cin, raw);) {
     absl::string_view line =
-        absl::StripPrefix(absl::StripSuffix(raw, "\r"), "\uFEFF");
+        absl::StripPrefix(absl::StripSuffix(raw, "\r"), kByteOrderMark);
     const bool goes_on = absl::ConsumeSuffix(&line, "\\") || PasteGoesOn();
     absl::StrAppend(message ? &(*message += '\n') : &message.emplace(), line);
     if (!goes_on) break;

@@ -11,6 +11,8 @@
 
 #include "absl/strings/strip.h"
 #include "base/api_key_source.h"
+#include "base/file.h"
+#include "base/status.h"
 #include "base/tls.h"
 #include "client/chat.h"
 #include "client/client.h"
@@ -100,35 +102,54 @@ void AddChatFlags(CLI::App& command, ChatFlags& flags) {
   AddAnswerFlags(command, flags.answers);
 }
 
-struct TlsFlags {
-  bool wanted() const {
-    return on || !files.authorities.empty() || !files.certificates.empty();
-  }
-
-  bool on = false;
-  TlsFiles files;
+struct ServerFlags {
+  std::string target = "127.0.0.1:50051";
+  std::optional<std::string> key_file;
+  bool ssl = false;
+  TlsFiles tls;
 };
 
-void AddTlsFlags(CLI::App& command, TlsFlags& flags) {
-  command.add_flag("--ssl", flags.on, "Use TLS; the next three imply it");
+void AddServerFlags(CLI::App& command, ServerFlags& flags) {
+  command.add_option("--target", flags.target, "The server")
+      ->type_name("HOST:PORT")
+      ->capture_default_str();
+  command
+      .add_option("--api-key-file", flags.key_file,
+                  std::string("Send its first key. Default: that in $") +
+                      kApiKeyVariable)
+      ->type_name("FILE");
+  command.add_flag("--ssl", flags.ssl, "Use TLS; the next three imply it");
   const auto add_file = [&](const char* flag, std::string& path,
                             const char* help) {
     return command.add_option(flag, path, help)->check(CLI::ExistingFile);
   };
-  add_file("--ssl-ca-certs", flags.files.authorities,
+  add_file("--ssl-ca-certs", flags.tls.authorities,
            "Authorities to trust, in PEM. Default: the system's");
-  CLI::Option* certificates =
-      add_file("--ssl-certfile", flags.files.certificates,
-               "A client certificate to show");
+  CLI::Option* certificates = add_file("--ssl-certfile", flags.tls.certificates,
+                                       "A client certificate to show");
   certificates->needs(
-      add_file("--ssl-keyfile", flags.files.key, "Its private key")
+      add_file("--ssl-keyfile", flags.tls.key, "Its private key")
           ->needs(certificates));
+}
+
+// Reads the files that `flags` name, and says in `server` how to reach it.
+absl::Status ReadCredentials(const ServerFlags& flags,
+                             load::EndpointOptions& server) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> keys,
+                   ReadApiKeys(flags.key_file));
+  ASSIGN_OR_RETURN(const Tls tls, ReadTls(flags.tls));
+  server.target = flags.target;
+  if (!keys.empty()) server.api_key = keys.front();
+  if (flags.ssl || !tls.authorities.empty() || !tls.certificates.empty()) {
+    server.tls = tls;
+  }
+  return absl::OkStatus();
 }
 
 std::string ReadPrompt() {
   if (isatty(STDIN_FILENO)) std::cerr << "Type a prompt, then Ctrl-D.\n";
   const std::string text(std::istreambuf_iterator<char>(std::cin), {});
-  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
+  return std::string(absl::StripPrefix(text, kByteOrderMark));
 }
 
 v1::GenerateRequest ToRequest(const RequestFlags& flags) {
@@ -173,21 +194,8 @@ int Main(int argc, char** argv) {
   CLI::App app("The command-line client of kdtree-server.", "kdtree");
   app.set_version_flag("--version", "kdtree " KDTREE_VERSION);
   app.require_subcommand(1);
-  std::string target = "127.0.0.1:50051";
-  std::optional<std::string> key_file;
-  TlsFlags tls_flags;
-  const auto add_server_flags = [&](CLI::App& command) {
-    command.add_option("--target", target, "The server")
-        ->type_name("HOST:PORT")
-        ->capture_default_str();
-    command
-        .add_option("--api-key-file", key_file,
-                    std::string("Send its first key. Default: that in $") +
-                        kApiKeyVariable)
-        ->type_name("FILE");
-    AddTlsFlags(command, tls_flags);
-  };
-  add_server_flags(app);
+  ServerFlags server_flags;
+  AddServerFlags(app, server_flags);
 
   RequestFlags generate_flags = {.prompt = "-"};
   CLI::App& generate =
@@ -195,13 +203,13 @@ int Main(int argc, char** argv) {
   AddRequestFlags(generate, generate_flags);
   generate.add_flag("--disable-speculation", generate_flags.disable_speculation,
                     "Decode one token per pass");
-  add_server_flags(generate);
+  AddServerFlags(generate, server_flags);
 
   ChatFlags chat_flags;
   CLI::App& chat = *app.add_subcommand(
       "chat", "Hold a conversation, with reasoning shown apart from answers");
   AddChatFlags(chat, chat_flags);
-  add_server_flags(chat);
+  AddServerFlags(chat, server_flags);
 
   RequestFlags demo_flags = {
       .prompt = kDemoPrompt, .max_tokens = 96, .temperature = 0};
@@ -210,12 +218,12 @@ int Main(int argc, char** argv) {
       "Compare answers with and without speculation (by default, 96 greedy "
       "tokens of Python)");
   AddRequestFlags(demo, demo_flags);
-  add_server_flags(demo);
+  AddServerFlags(demo, server_flags);
 
   load::BenchOptions bench_options;
   CLI::App& bench = *app.add_subcommand(
       "bench", "Load-test this server, or any that has the OpenAI API");
-  add_server_flags(bench);
+  AddServerFlags(bench, server_flags);
   load::AddBenchFlags(bench, bench_options);
 
   try {
@@ -224,18 +232,13 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : kExitBadFlags;
   }
 
-  const auto keys = ReadApiKeys(key_file);
-  const absl::StatusOr<Tls> read_tls = ReadTls(tls_flags.files);
-  for (const absl::Status& read : {keys.status(), read_tls.status()}) {
-    if (read.ok()) continue;
+  load::EndpointOptions& server = bench_options.endpoint;
+  if (const absl::Status read = ReadCredentials(server_flags, server);
+      !read.ok()) {
     std::cerr << "kdtree: " << Printable(std::string(read.message())) << "\n";
     return kExitBadFlags;
   }
-  load::EndpointOptions& server = bench_options.endpoint;
-  server.target = target;
-  if (!keys->empty()) server.api_key = keys->front();
-  if (tls_flags.wanted()) server.tls = *read_tls;
-  const Client client(target, server.api_key, server.tls);
+  const Client client(server.target, server.api_key, server.tls);
   const absl::Status status =
       bench.parsed()  ? load::RunBench(bench_options)
       : chat.parsed() ? RunChat(client, ToRequest(chat_flags))

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/api_key_source.h"
+#include "base/file.h"
 #include "server/speculation_name.h"
 
 namespace kdtree {
@@ -25,7 +26,7 @@ class ConfigFile : public CLI::ConfigTOML {
     // Or a comment would hide the rest of a file whose lines end in CR alone.
     std::ranges::replace(text, '\r', '\n');
     std::istringstream rest(
-        std::string(absl::StripPrefix(text, "\xEF\xBB\xBF")));
+        std::string(absl::StripPrefix(text, kByteOrderMark)));
     std::vector<CLI::ConfigItem> items = CLI::ConfigTOML::from_config(rest);
     for (const CLI::ConfigItem& item : items) {
       if (app_.get_option_no_throw("--" + item.fullname()) != nullptr) continue;

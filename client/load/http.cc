@@ -1,13 +1,13 @@
 #include "client/load/http.h"
 
 #include <curl/curl.h>
-#include <sys/resource.h>
 
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "base/check.h"
+#include "base/file.h"
 #include "base/status.h"
 
 namespace kdtree::load {
@@ -58,11 +58,7 @@ void RequireTls(CURL* curl, const Tls& tls) {
 
 HttpClient::HttpClient(const EndpointOptions& options) : options_(options) {
   CHECK(curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK);
-  // The usual soft limit of 1,024 files would cap the open requests.
-  rlimit files = {};
-  getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = files.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &files);
+  RaiseOpenFileLimit();
 }
 
 absl::Status HttpClient::Call(const std::string& url, const std::string& json,

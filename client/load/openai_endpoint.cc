@@ -8,7 +8,7 @@
 #include "base/status.h"
 #include "client/load/endpoint.h"
 #include "client/load/http.h"
-#include "client/load/member.h"
+#include "nlohmann/json.hpp"
 
 namespace kdtree::load {
 namespace {

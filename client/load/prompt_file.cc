@@ -9,18 +9,18 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "base/file.h"
 #include "base/json.h"
 #include "base/mapped_file.h"
 #include "base/status.h"
-#include "client/load/member.h"
 #include "client/terminal.h"
+#include "nlohmann/json.hpp"
 
 namespace kdtree::load {
 namespace {
 
 using Json = nlohmann::json;
 
-constexpr char kByteOrderMark[] = "\xEF\xBB\xBF";
 constexpr size_t kMaxEntryBytes = size_t{32} << 20;
 
 // Who else speaks in ShareGPT and the data sets that follow it.

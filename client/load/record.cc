@@ -3,9 +3,11 @@
 #include <google/protobuf/util/json_util.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "absl/strings/str_cat.h"
 #include "base/check.h"
+#include "base/file.h"
 #include "base/mapped_file.h"
 #include "base/status.h"
 #include "client/load/summary.h"
@@ -69,7 +71,9 @@ absl::StatusOr<Run> ReadRecord(const std::filesystem::path& path) {
   if (json.size() > kMaxRecordBytes) {
     return invalid(absl::StrCat("it has over ", kMaxRecordBytes, " bytes"));
   }
-  if (json.starts_with("\xEF\xBB\xBF")) json.remove_prefix(3);
+  if (json.starts_with(kByteOrderMark)) {
+    json.remove_prefix(std::strlen(kByteOrderMark));
+  }
   Run run;
   const auto parsed = util::JsonStringToMessage(json, &run);
   if (!parsed.ok()) return invalid(parsed.ToString().substr(0, 300));

@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/file.h"
 #include "base/json.h"
-#include "base/mapped_file.h"
 #include "base/parallel.h"
 #include "base/status.h"
 #include "nlohmann/json.hpp"

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
-#include "base/mapped_file.h"
+#include "base/file.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "kernels/types.h"

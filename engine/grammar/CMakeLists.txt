@@ -6,7 +6,8 @@ if(NOT XGRAMMAR_LIBRARY OR NOT XGRAMMAR_INCLUDE_DIR)
 endif()
 
 add_library(kdtree_grammar STATIC
-  compiler.cc guide.cc library.cc numbers.cc schema.cc strings.cc token_classes.cc)
+  compiler.cc guide.cc library.cc numbers.cc schema.cc string_rewriter.cc strings.cc
+  token_classes.cc)
 target_include_directories(kdtree_grammar SYSTEM PRIVATE ${XGRAMMAR_INCLUDE_DIR})
 target_link_libraries(kdtree_grammar
   PUBLIC kdtree_text

@@ -36,7 +36,7 @@ bool Sequence::adjusted() const {
   const Sampling& sampling = request_.sampling;
   return sampling.frequency_penalty != 0 || sampling.presence_penalty != 0 ||
          sampling.repetition_penalty != 1 || !request_.logit_bias.empty() ||
-         std::ssize(tokens_) < min_length();
+         length() < min_length();
 }
 
 Sequence::States Sequence::TokenStates() const {
@@ -101,7 +101,7 @@ std::optional<FinishReason> Sequence::Append(const Choice& choice,
     return parser_ && parser_->called_tools() ? FinishReason::kToolCalls
                                               : FinishReason::kStop;
   }
-  if (std::ssize(tokens_) == final_length()) return FinishReason::kLength;
+  if (length() == final_length()) return FinishReason::kLength;
   return std::nullopt;
 }
 

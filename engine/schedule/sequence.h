@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "engine/grammar/guide.h"
 #include "engine/request.h"
+#include "engine/schedule/page_pool.h"
 #include "engine/text/reply_parser.h"
 #include "kernels/batch.h"
 
@@ -28,13 +29,20 @@ class Sequence {
 
   // The prompt, then the output.
   std::span<const int32_t> tokens() const { return tokens_; }
+  int length() const { return static_cast<int>(tokens_.size()); }
+  int root() const { return length() - 1; }  // The newest token's position.
 
-  // The size of tokens() at which the answer ends, unless it stops sooner.
+  // What the cache knows its first `count` tokens by.
+  Prefix prefix(int count) const {
+    return {request_.cache_salt, tokens().first(count)};
+  }
+
+  // The length at which the answer ends, unless it stops sooner.
   int final_length() const {
     return usage_.prompt_tokens + request_.max_tokens;
   }
 
-  // The size of tokens() below which no stop token may be chosen.
+  // The length below which no stop token may be chosen.
   int min_length() const { return usage_.prompt_tokens + request_.min_tokens; }
 
   // Whether an option adjusts its logits. Once false, it stays so.

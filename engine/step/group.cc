@@ -77,25 +77,21 @@ absl::Status Obey(Rank& rank, Peers& peers,
   const absl::StatusOr<std::string> received = peers.ReceiveCommand();
   RETURN_IF_ERROR(received.status());
   const std::string& command = *received;
-  if (command == kAwaitTrees) {
+  if (command == kCollect) {
+    ASSIGN_OR_RETURN(const StepResult result, rank.Collect());
+    if (observe) observe(result);
+    peers.SendToLeader(Topic::kReport, StepChecksum(rank, result));
+  } else if (command == kAwaitTrees) {
     RETURN_IF_ERROR(rank.AwaitTrees().status());
     peers.SendToLeader(Topic::kReport);
-    return absl::OkStatus();
-  }
-  if (command != kCollect && rank.awaits_masks()) {
+  } else if (rank.awaits_masks()) {
     ASSIGN_OR_RETURN(const StepMasks masks, DecodeMasks(command));
     rank.Constrain(masks);
-    return absl::OkStatus();
-  }
-  if (command != kCollect) {
+  } else {
     ASSIGN_OR_RETURN(const StepPlan plan, DecodePlan(command));
     rank.Launch(plan);
     peers.SendToLeader(Topic::kProgress);
-    return absl::OkStatus();
   }
-  ASSIGN_OR_RETURN(const StepResult result, rank.Collect());
-  if (observe) observe(result);
-  peers.SendToLeader(Topic::kReport, StepChecksum(rank, result));
   return absl::OkStatus();
 }
 

@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "base/file.h"
 #include "base/mapped_file.h"
 #include "base/status.h"
 
@@ -76,8 +77,8 @@ class MergeQueue {
   }
 
   PieceVector<Link> links_;
-  PieceVector<int>
-      tails_;  // The last link pushed, by the low bits of its rank.
+  // The last link pushed, by the low bits of its rank.
+  PieceVector<int> tails_;
   std::priority_queue<Head, PieceVector<Head>, std::greater<>> heads_;
 };
 
@@ -98,7 +99,7 @@ absl::StatusOr<BytePairEncoder> BytePairEncoder::Load(
   };
   ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
   const absl::string_view text = absl::StripPrefix(
-      {file.contents().data(), file.contents().size()}, "\uFEFF");
+      {file.contents().data(), file.contents().size()}, kByteOrderMark);
 
   BytePairEncoder encoder;
   int64_t line_number = 0;

@@ -9,6 +9,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "base/file.h"
 #include "base/mapped_file.h"
 #include "base/settings.h"
 #include "base/status.h"
@@ -47,9 +48,10 @@ std::optional<ChatFormat> FindBy(std::string_view KnownFormat::*field,
 
 // An editor or Git may have added a byte-order mark, CRLFs or a last newline.
 std::optional<ChatFormat> FormatOfTemplate(absl::string_view saved) {
-  const std::string text = absl::StrReplaceAll(
-      absl::StripTrailingAsciiWhitespace(absl::StripPrefix(saved, "\uFEFF")),
-      {{"\r\n", "\n"}});
+  const std::string text =
+      absl::StrReplaceAll(absl::StripTrailingAsciiWhitespace(
+                              absl::StripPrefix(saved, kByteOrderMark)),
+                          {{"\r\n", "\n"}});
   std::string digest(SHA256_DIGEST_LENGTH, '\0');
   SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(),
          reinterpret_cast<unsigned char*>(digest.data()));

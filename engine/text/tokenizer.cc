@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/mapped_file.h"
+#include "base/file.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "engine/text/byte_pair_encoder.h"

@@ -1,8 +1,6 @@
 #include "engine/text/tool_declaration.h"
 
 #include <algorithm>
-#include <charconv>
-#include <cmath>
 #include <map>
 #include <optional>
 #include <set>
@@ -14,68 +12,19 @@
 #include "absl/strings/str_split.h"
 #include "base/json.h"
 #include "base/status.h"
+#include "engine/text/python_json.h"
 #include "nlohmann/json.hpp"
 
 namespace kdtree {
 namespace {
 
 using Json = nlohmann::json;
+using python::WriteJson;
+using python::WriteValue;
 
 // Far more than any context holds. Indentation can make TypeScript many times
 // the size of its schema, so past this the tools are declared in JSON.
 constexpr size_t kMaxTypeScriptBytes = size_t{8} << 20;
-
-std::string PythonFloat(double value) {
-  const bool fixed =
-      value == 0 || (std::abs(value) >= 1e-4 && std::abs(value) < 1e16);
-  char digits[32];
-  const auto format =
-      fixed ? std::chars_format::fixed : std::chars_format::scientific;
-  std::string text(digits,
-                   std::to_chars(digits, std::end(digits), value, format).ptr);
-  if (fixed && text.find('.') == text.npos) text += ".0";
-  return text;
-}
-
-// Python's json.dumps, with `gap` after each comma and colon.
-void WriteJson(const Json& value, const char* gap, std::string& out) {
-  if (value.is_number_float()) {
-    out += PythonFloat(value.get<double>());
-  } else if (value.is_primitive()) {
-    out += value.dump(-1, ' ', false, Json::error_handler_t::replace);
-  } else {
-    out += value.is_object() ? '{' : '[';
-    for (auto item = value.begin(); item != value.end(); ++item) {
-      if (item != value.begin()) absl::StrAppend(&out, ",", gap);
-      if (value.is_object()) {
-        WriteJson(item.key(), gap, out);
-        absl::StrAppend(&out, ":", gap);
-      }
-      WriteJson(*item, gap, out);
-    }
-    out += value.is_object() ? '}' : ']';
-  }
-}
-
-// A scalar as Python prints it, and anything else as JSON.
-void WriteValue(const Json& value, std::string& out) {
-  if (value.is_string()) {
-    out += value.get_ref<const std::string&>();
-  } else if (value.is_boolean()) {
-    out += value.get<bool>() ? "True" : "False";
-  } else if (value.is_null()) {
-    out += "None";
-  } else {
-    WriteJson(value, " ", out);
-  }
-}
-
-// Null if `object` has no such member, or is no object.
-const Json& Member(const Json& object, std::string_view key) {
-  static const Json kNull;
-  const auto found = object.find(key);
-  return found == object.end() ? kNull : *found;
-}
 
 // The keywords that a comment reports for `schema`.
 std::vector<std::string_view> LimitKeys(const Json& schema) {

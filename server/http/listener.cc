@@ -3,7 +3,6 @@
 #include "server/http/listener.h"
 
 #include <fcntl.h>
-#include <sys/resource.h>
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
@@ -17,6 +16,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/file.h"
 #include "server/address.h"
 #include "server/http/connection.h"
 #include "server/http/site.h"
@@ -117,14 +117,6 @@ Error Configure(const Tls& tls, ssl::context& context) {
   context.add_certificate_authority(asio::buffer(tls.authorities), error);
   if (!error) context.set_verify_mode(ssl::verify_peer, error);
   return error;
-}
-
-// The usual soft limit of 1,024 open files is below our limit on connections.
-void RaiseOpenFileLimit() {
-  rlimit files = {};
-  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
-  files.rlim_cur = files.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &files);
 }
 
 // Asio would let a process that the server starts keep its sockets open.

@@ -39,9 +39,8 @@ class AnswerWriter {
 
   struct Choice {
     std::string echo;  // The prompt, until it has been sent.
-    std::optional<int32_t>
-        unscored;  // Its first token, if the rest are scored.
-
+    // Its first token, if the rest are scored.
+    std::optional<int32_t> unscored;
     int64_t text_offset = 0;  // In characters.
     Usage usage;
     std::string kept;

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/check.h"
+#include "base/file.h"
 #include "base/mapped_file.h"
 #include "base/status.h"
 
@@ -35,7 +36,7 @@ std::string RandomToken() {
 absl::StatusOr<Secret> Secret::Read(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
   const absl::string_view text = absl::StripAsciiWhitespace(absl::StripPrefix(
-      {file.contents().data(), file.contents().size()}, "\xEF\xBB\xBF"));
+      {file.contents().data(), file.contents().size()}, kByteOrderMark));
   if (text.size() >= kLeastBytes && text.size() <= kMostBytes) {
     return Secret(std::string(text));
   }
