@@ -74,4 +74,13 @@ std::optional<Json> SoundBounds(const Json& schema, bool integer) {
   return std::make_optional(bounds);
 }
 
+bool HoldsHugeNumber(const Json& value) {
+  if (value.is_structured()) {
+    return std::any_of(value.begin(), value.end(), HoldsHugeNumber);
+  }
+  if (value.is_number_unsigned()) return value.get<uint64_t>() > INT64_MAX;
+  // The parser makes a float of an integer that no 64 bits hold.
+  return value.is_number_float() && std::abs(value.get<double>()) >= 0x1p63;
+}
+
 }  // namespace kdtree

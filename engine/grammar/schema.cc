@@ -175,6 +175,11 @@ class Rewriter {
       check_type(*targets_[*target].second);
       return absl::StrCat(R"({"$ref":"#/$defs/)", *target, "\"}");
     }
+    if ((keyword == "const" || keyword == "enum") && HoldsHugeNumber(value)) {
+      faults_.PassOver(
+          place, keyword + " with a number beyond 64-bit signed integers");
+      return RewriteTypes(schema, place);
+    }
     if (keyword == "const") return RewriteValues({&value, 1}, type);
     if (!value.is_array() || value.empty()) {
       faults_.Refuse(place, keyword + " lists nothing");

@@ -104,6 +104,25 @@ TEST(SchemaTest, BoundsAreMadeToSuitTheLibrary) {
         {"", "0"}}});
 }
 
+TEST(SchemaTest, ListedIntegersAreExactOrRefused) {
+  Check(kSchema, {{R"({"enum": [9223372036854775807, -9223372036854775808]})",
+                   {"9223372036854775807", "-9223372036854775808"},
+                   {"9223372036854775806", "9223372036854775808"}}});
+  for (const char* schema :
+       {R"({"const": 9223372036854775808})",
+        R"({"const": -9223372036854775809})",
+        R"({"enum": [1, 18446744073709551615]})",
+        R"({"type": "integer", "enum": [1, 18446744073709551617]})",
+        R"({"const": {"ids": [9223372036854775809]}})"}) {
+    EXPECT_THAT(Compiler().Compile({kSchema, schema}), FailsWith("64-bit"))
+        << schema;
+  }
+  Check(kArguments, {{R"({"properties": {"id": {"type": "integer",
+                                   "enum": [1, 18446744073709551615]}}})",
+                      {R"({"id": 1})", R"({"id": 18446744073709551615})"},
+                      {R"({"id": "a"})"}}});
+}
+
 TEST(SchemaTest, AFormatCoversALengthOfOne) {
   Check(kSchema, {{R"({"type": "string", "format": "uri", "minLength": 1})",
                    {R"("https://example.com/a?b")"},
