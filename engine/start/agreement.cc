@@ -14,6 +14,7 @@
 #include "engine/start/placement.h"
 #include "engine/step/bytes.h"
 #include "engine/step/checksum.h"
+#include "kernels/cuda/backend.h"
 
 namespace kdtree {
 namespace {
@@ -51,7 +52,7 @@ absl::Status AddFiles(const std::string& flag, const std::filesystem::path& dir,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Setup> DescribeSetup(const EngineOptions& options) {
+absl::StatusOr<Setup> DescribeSetup(const EngineOptions& options, Shard shard) {
   Setup setup = {{"--device", UsesGpu(options) ? "cuda" : "cpu"},
                  {"--load-format",
                   options.load_format == LoadFormat::kDummy ? "dummy" : "auto"},
@@ -61,6 +62,7 @@ absl::StatusOr<Setup> DescribeSetup(const EngineOptions& options) {
                  {"--decode-context-parallel-size",
                   absl::StrCat(options.decode_context_parallel_size)},
                  {"--nnodes", absl::StrCat(options.nnodes)}};
+  if (UsesGpu(options)) setup["the GPU"] = GpuKind(GpuOf(options, shard));
   if (options.speculation) {
     setup["the tree budget of --speculation"] =
         absl::StrCat(TreeBudget(*options.speculation));
@@ -131,7 +133,8 @@ absl::Status Compare(const Setup& leader, const Setup& follower, int rank) {
 
 absl::Status CheckSameSetup(const EngineOptions& options, Rendezvous& ranks) {
   if (ranks.ranks() == 1) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const Setup mine, DescribeSetup(options));
+  ASSIGN_OR_RETURN(const Setup mine,
+                   DescribeSetup(options, {ranks.rank(), ranks.ranks()}));
   ASSIGN_OR_RETURN(const std::vector<std::string> setups,
                    ranks.AllGather(Encode(mine), options.startup_timeout));
   ASSIGN_OR_RETURN(const Setup leader, Decode(setups[0]));

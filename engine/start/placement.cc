@@ -120,6 +120,7 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(
       .rendezvous = alone ? nullptr : &peers,
       .one_machine = options.nnodes == 1,
       .disable_custom_all_reduce = options.disable_custom_all_reduce,
+      .all_to_all = options.decode_context_parallel_size > 1,
       .wait_limit = StepTimeout(options)};
   cuda.start_limit = std::min<std::chrono::milliseconds>(
       cuda.start_limit, options.startup_timeout);

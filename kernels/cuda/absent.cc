@@ -8,6 +8,8 @@ size_t ForecastGpuScratchBytes(const OpLimits&, int) { return size_t{1} << 30; }
 
 int CountGpus() { return 0; }
 
+std::string GpuKind(int) { return "no GPU"; }
+
 std::string DescribeGpu(int) { return "no GPU"; }
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(

@@ -29,6 +29,7 @@ struct CudaOptions {
   // NCCL then listens on loopback only. Across machines it does every sum.
   bool one_machine = true;
   bool disable_custom_all_reduce = false;
+  bool all_to_all = false;  // Steps will use it, as a dealt cache does.
   // For each stage of joining the other ranks.
   std::chrono::milliseconds start_limit = std::chrono::minutes(2);
   // For Backend::Wait. A kernel gives up on a peer after half as long.
@@ -59,6 +60,10 @@ int CountGpus();
 
 // For bug reports: the GPU, and the versions of its driver and of CUDA.
 std::string DescribeGpu(int device);
+
+// What ranks must have in common. Each routes a prompt's rows by itself, and
+// cuBLAS gives the same bits only in one version, on one kind of GPU.
+std::string GpuKind(int device);
 
 // Fails, saying why, if the build has no CUDA or the GPU cannot run it. With a
 // rendezvous it is collective: it joins the ranks and probes their links, and

@@ -1,3 +1,4 @@
+#include <cublas_v2.h>
 #include <cuda_runtime_api.h>
 
 #include <fstream>
@@ -35,6 +36,20 @@ std::string DescribeGpu(int device) {
       gpu.name, gpu.major, gpu.minor, gpu.multiProcessorCount,
       gpu.totalGlobalMem >> 20, DriverRelease(),
       CudaVersion(cudaDriverGetVersion), CudaVersion(cudaRuntimeGetVersion));
+}
+
+std::string GpuKind(int device) {
+  cudaDeviceProp gpu = {};
+  cudaGetDeviceProperties(&gpu, device);
+  const auto blas = [](libraryPropertyType part) {
+    int number = 0;
+    cublasGetProperty(part, &number);
+    return number;
+  };
+  return absl::StrFormat("sm_%d%d with %d SMs and cuBLAS %d.%d.%d", gpu.major,
+                         gpu.minor, gpu.multiProcessorCount,
+                         blas(MAJOR_VERSION), blas(MINOR_VERSION),
+                         blas(PATCH_LEVEL));
 }
 
 }  // namespace kdtree

@@ -7,7 +7,8 @@ namespace kdtree {
 
 bool HasNvidiaDriver() {
   std::error_code error;
-  return std::filesystem::exists("/dev/nvidiactl", error);
+  // After a boot the file can be missing until CUDA is first used.
+  return std::filesystem::exists("/dev/nvidiactl", error) || CountGpus() > 0;
 }
 
 }  // namespace kdtree

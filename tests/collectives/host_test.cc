@@ -66,6 +66,13 @@ TEST(ChoiceTest, FallsBackToNccl) {
   EXPECT_EQ(ChooseOnRtx({.rows = 1, .nccl = 500}), Method::kNccl);
 }
 
+TEST(ChoiceTest, TrustsPeerMemoryOnlyIfItBeatsHostMemory) {
+  // Each of 8 ranks sends 6.4 MB: here at 36 GB/s, and at 5.
+  EXPECT_EQ(JudgeSpeed({.rows = 256, .two_shots = 180}, 8), PeerMemory::kFast);
+  EXPECT_EQ(JudgeSpeed({.rows = 256, .two_shots = 1300}, 8),
+            PeerMemory::kUnproven);
+}
+
 TEST(ChoiceTest, PromisesTheSameBitsUpToTheFirstSizeThatNcclServes) {
   std::vector<Timing> timings = {
       {1, 12, 16, 19, Method::kOneShot},

@@ -56,6 +56,15 @@ Method Choose(const Timing& timing, int ranks, double bytes_per_second) {
   return ours == timing.one_shot ? Method::kOneShot : Method::kTwoShots;
 }
 
+PeerMemory JudgeSpeed(const Timing& timing, int ranks) {
+  constexpr double kBytesPerMicrosecondThroughHost = 20e3;
+  const double message = 2.0 * timing.rows * kKimiWidth;
+  const double sent = 2 * message * (ranks - 1) / ranks;
+  return sent / timing.two_shots > kBytesPerMicrosecondThroughHost
+             ? PeerMemory::kFast
+             : PeerMemory::kUnproven;
+}
+
 std::string Describe(std::span<const Timing> timings) {
   std::string text = "rows      KB  one-shot  two-shot      NCCL  chosen\n";
   for (const Timing& timing : timings) {

@@ -27,6 +27,16 @@ inline constexpr int kKimiWidth = 7168;
 // NCCL would save over 5% of a step of Kimi K2 on GPUs with this memory speed.
 Method Choose(const Timing& timing, int ranks, double bytes_per_second);
 
+// What the probe has learned of writing to the other GPUs' memory.
+enum class PeerMemory : uint8_t {
+  kUnproven,  // It was not tried, cannot be mapped, or is slow.
+  kBroken,    // It can be mapped, but loses what is written.
+  kFast,      // Between all pairs, and faster than a way through host memory.
+};
+
+// From a sum in two shots, in which every rank writes to every other.
+PeerMemory JudgeSpeed(const Timing& timing, int ranks);
+
 // The table, and what it means for the bits of a row. `timings` rise in rows.
 std::string Describe(std::span<const Timing> timings);
 

@@ -106,9 +106,9 @@ class Round {
   }
 
   __device__ bool Arrives(const uint64_t* flag, uint64_t patience_ns) const {
-    const uint64_t start = Nanoseconds();
+    const uint64_t deadline = Nanoseconds() + patience_ns;
     while (LoadAcquire(flag) < number_) {
-      if (Nanoseconds() - start > patience_ns) return false;
+      if (Nanoseconds() > deadline) return false;
     }
     return true;
   }

@@ -107,23 +107,22 @@ class Joiner {
 
   absl::StatusOr<Joined> Join() {
     RETURN_IF_ERROR(ReportHostSettings());
-    ASSIGN_OR_RETURN(Probe probe, Probe::Make(backend_, meeting_));
+    const int rounds = options_.sharing == Sharing::kProcesses ? 3 : 31;
+    ASSIGN_OR_RETURN(Probe probe, Probe::Make(backend_, meeting_, rounds));
     if (options_.sharing == Sharing::kThreads) {
       RETURN_IF_ERROR(ConnectPeers());
-      RETURN_IF_ERROR(VerifyPeers(probe));
+      RETURN_IF_ERROR(VerifyPeers(probe).status());
     } else {
-      const bool peers_are_broken = TryPeers(probe);
+      const PeerMemory peer_memory = TryPeers(probe);
       ASSIGN_OR_RETURN(nccl_, ConnectNccl(backend_, queue_, meeting_, options_,
-                                          peers_are_broken));
-      for (const int rows : Sizes()) {
-        RETURN_IF_ERROR(probe.Verify(*nccl_, rows));
-      }
+                                          peer_memory));
+      RETURN_IF_ERROR(VerifyNccl(probe));
     }
     ASSIGN_OR_RETURN(std::vector<Timing> timings, TimeAndChoose(probe));
     Report(spdlog::level::info,
            absl::StrCat("all-reduce over ", meeting_.ranks(),
                         " ranks, in microseconds",
-                        nccl_ ? ", with NCCL " + NcclVersion() : "", ":\n",
+                        nccl_ ? ", with " + DescribeNccl() : "", ":\n",
                         Describe(timings)));
     if (peers_) peers_->set_patience(options_.wait_limit / 2);
     return Joined{std::make_unique<Router>(std::move(peers_), std::move(nccl_),
@@ -139,6 +138,8 @@ class Joiner {
     if (shared()) return {2, 20};
     return {1, 2, 4, 8, 16, 32, 64, 128, kSameBitsRows};
   }
+
+  int TimedCalls() const { return shared() ? 1 : 50; }
 
   void Report(spdlog::level::level_enum level, const std::string& text) {
     for (const auto line : absl::StrSplit(text, '\n', absl::SkipEmpty())) {
@@ -172,35 +173,45 @@ class Joiner {
     return absl::OkStatus();
   }
 
-  absl::Status VerifyPeers(Probe& probe) {
+  absl::StatusOr<PeerMemory> VerifyPeers(Probe& probe) {
     for (const int rows : Sizes()) {
       for (const Shots shots : {Shots::kOne, Shots::kTwo}) {
         peers_->set_shots(shots);
         RETURN_IF_ERROR(probe.Verify(*peers_, rows));
       }
     }
-    return absl::OkStatus();
+    RETURN_IF_ERROR(probe.VerifyAllToAll(*peers_));
+    Timing largest = {.rows = Sizes().back()};
+    ASSIGN_OR_RETURN(largest.two_shots,
+                     probe.Time(*peers_, largest.rows, TimedCalls()));
+    return JudgeSpeed(largest, meeting_.ranks());
   }
 
-  // Leaves `peers_` null unless they work. Returns true if their memory can be
-  // mapped but loses what is written to it, so that NCCL must avoid it too.
-  bool TryPeers(Probe& probe) {
+  absl::Status VerifyNccl(Probe& probe) {
+    for (const int rows : Sizes()) RETURN_IF_ERROR(probe.Verify(*nccl_, rows));
+    if (peers_ || !options_.all_to_all) return absl::OkStatus();
+    // Its buffers can take a gigabyte, which the memory plan must find gone.
+    return probe.VerifyAllToAll(*nccl_);
+  }
+
+  // Leaves `peers_` null unless they work.
+  PeerMemory TryPeers(Probe& probe) {
     if (options_.disable_custom_all_reduce || !options_.one_machine) {
       Report(spdlog::level::info,
              options_.one_machine ? "the custom all-reduce is disabled"
                                   : "the custom all-reduce needs one machine");
-      return false;
+      return PeerMemory::kUnproven;
     }
-    absl::Status status = ConnectPeers();
-    const bool connected = status.ok();
-    if (connected) status = VerifyPeers(probe);
-    if (status.ok()) return false;
+    const absl::Status mapped = ConnectPeers();
+    const absl::StatusOr<PeerMemory> found =
+        mapped.ok() ? VerifyPeers(probe) : mapped;
+    if (found.ok()) return *found;
     peers_ = nullptr;
     Report(spdlog::level::warn,
            absl::StrCat("the custom all-reduce does not work here, so NCCL ",
-                        connected ? "sums through host memory: " : "sums: ",
-                        status.message()));
-    return connected;
+                        mapped.ok() ? "sums through host memory: " : "sums: ",
+                        found.status().message()));
+    return mapped.ok() ? PeerMemory::kBroken : PeerMemory::kUnproven;
   }
 
   absl::StatusOr<double> MemorySpeed() {
@@ -217,7 +228,7 @@ class Joiner {
   }
 
   absl::StatusOr<std::vector<Timing>> TimeAndChoose(Probe& probe) {
-    const int calls = shared() ? 1 : 50;
+    const int calls = TimedCalls();
     ASSIGN_OR_RETURN(const double memory_speed, MemorySpeed());
     std::vector<Timing> timings;
     bool one_shot_leads = true;  // Once behind, it only falls further.

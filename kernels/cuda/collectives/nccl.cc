@@ -20,13 +20,27 @@ using Sharing = CudaOptions::Sharing;
 constexpr size_t kSumBytes = sizeof(float) * kSameBitsRows * kMaxWidth;
 
 // NCCL takes these from the environment only.
-void Configure(const CudaOptions& options, int rank, bool avoid_peer_memory) {
+void Configure(const CudaOptions& options, int rank, PeerMemory peer_memory) {
   const auto require = [](const char* name, const std::string& value) {
     setenv(name, value.c_str(), /*replace=*/1);
   };
+  const auto prefer = [](const char* name, const char* value) {
+    setenv(name, value, /*replace=*/0);
+  };
   // Connecting at first use could stall, or run out of memory, while serving.
   require("NCCL_RUNTIME_CONNECT", "0");
-  if (avoid_peer_memory) require("NCCL_P2P_DISABLE", "1");
+  // Sampling gathers outside the graph, which may still be running.
+  require("NCCL_GRAPH_MIXING_SUPPORT", "1");
+  // A graph would register the whole allocation around each buffer with the
+  // network card, and ours holds the weights and the cache.
+  prefer("NCCL_GRAPH_REGISTER", "0");
+  if (peer_memory == PeerMemory::kFast) {
+    // Over PCIe, NCCL by itself goes through host memory between host bridges,
+    // and may take two channels, which cannot fill a link.
+    prefer("NCCL_P2P_LEVEL", "SYS");
+    prefer("NCCL_MIN_NCHANNELS", "8");
+  }
+  if (peer_memory == PeerMemory::kBroken) require("NCCL_P2P_DISABLE", "1");
   if (options.one_machine || options.sharing != Sharing::kNone) {
     require("NCCL_SOCKET_IFNAME", "=lo");
     require("NCCL_NET", "Socket");
@@ -102,7 +116,7 @@ class Nccl final : public GpuCollective {
     });
   }
 
-  // NCCL connects each pair of ranks at first use, which is in the warm-up.
+  // NCCL connects each pair of ranks, and allocates for it, at first use.
   void AllToAll(const void* sent, void* received, size_t bytes) override {
     Call([&] {
       return ncclAlltoAll(sent, received, bytes, ncclUint8, comm_,
@@ -120,7 +134,11 @@ class Nccl final : public GpuCollective {
   void Abort() override {
     failure_.Update(absl::AbortedError("NCCL was stopped"));
     if (comm_ == nullptr) return;
-    aborting_ = std::jthread(ncclCommAbort, std::exchange(comm_, nullptr));
+    aborting_ = std::jthread(
+        [device = queue_.gpu().device, comm = std::exchange(comm_, nullptr)] {
+          cudaSetDevice(device);  // Or NCCL would open a context on GPU 0.
+          ncclCommAbort(comm);
+        });
   }
 
  private:
@@ -178,8 +196,8 @@ class Nccl final : public GpuCollective {
 
 absl::StatusOr<std::unique_ptr<GpuCollective>> ConnectNccl(
     Backend& backend, Queue& queue, Meeting& meeting,
-    const CudaOptions& options, bool avoid_peer_memory) {
-  Configure(options, meeting.rank(), avoid_peer_memory);
+    const CudaOptions& options, PeerMemory peer_memory) {
+  Configure(options, meeting.rank(), peer_memory);
   ASSIGN_OR_RETURN(Buffer sums, backend.Allocate(kSumBytes));
   auto nccl = std::make_unique<Nccl>(queue, meeting.ranks(), meeting.limit(),
                                      std::move(sums));
@@ -192,10 +210,17 @@ absl::StatusOr<std::unique_ptr<GpuCollective>> ConnectNccl(
   return nccl;
 }
 
-std::string NcclVersion() {
+std::string DescribeNccl() {
   int code = 0;
   ncclGetVersion(&code);
-  return absl::StrCat(code / 10000, ".", code / 100 % 100, ".", code % 100);
+  std::string text = absl::StrCat("NCCL ", code / 10000, ".", code / 100 % 100,
+                                  ".", code % 100);
+  for (const char* name :
+       {"NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_MIN_NCHANNELS"}) {
+    if (const char* value = std::getenv(name))
+      absl::StrAppend(&text, " ", name, "=", value);
+  }
+  return text;
 }
 
 }  // namespace kdtree::cuda

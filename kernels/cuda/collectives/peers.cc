@@ -62,6 +62,9 @@ absl::Status Peers::ShareHandles(Meeting& meeting) {
   cudaIpcMemHandle_t mine = {};
   RETURN_IF_ERROR(meeting.Agree(
       Check(cudaIpcGetMemHandle(&mine, inboxes()), "share its memory")));
+  // CUDA forbids freeing it while another process has it mapped, and one that
+  // has failed cannot say. So it lasts as long as this process.
+  memory_.get_deleter() = [](std::byte*) {};
   ASSIGN_OR_RETURN(const auto handles, meeting.Gather(mine));
   const auto map_all = [&] {
     for (int rank = 0; rank < ranks(); ++rank) {

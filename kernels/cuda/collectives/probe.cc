@@ -13,8 +13,7 @@ namespace kdtree::cuda {
 namespace {
 
 // Each round reads the terms from a later start, so that what an earlier one
-// left in a mailbox is wrong. Three rounds use a payload twice.
-constexpr int kRounds = 3;
+// left in a mailbox is wrong.
 constexpr int kStarts = 64;
 constexpr int kShift = 8;
 constexpr int kValues = kSameBitsRows * kKimiWidth;
@@ -37,8 +36,9 @@ absl::Status Wrong(const char* what, size_t index, float got, float want) {
 
 }  // namespace
 
-absl::StatusOr<Probe> Probe::Make(Backend& backend, Meeting& meeting) {
-  Probe probe(backend, meeting);
+absl::StatusOr<Probe> Probe::Make(Backend& backend, Meeting& meeting,
+                                  int rounds) {
+  Probe probe(backend, meeting, rounds);
   const auto lay_out = [&](Arena arena) {
     probe.terms_ = arena.Take<Bf16>(kTerms);
     probe.gains_ = arena.Take<Bf16>(kKimiWidth);
@@ -92,9 +92,9 @@ absl::StatusOr<std::vector<T>> Probe::Download(const T* array, size_t count) {
 }
 
 absl::Status Probe::Verify(GpuCollective& collective, int rows) {
-  verified_ += kRounds;
+  verified_ += rounds_;
   const auto enqueue = [&] {
-    for (int round = 0; round < kRounds; ++round) {
+    for (int round = 0; round < rounds_; ++round) {
       collective.AllReduceAddNorm(Params(rows, round));
     }
     collective.AllGather(terms_ + Start(verified_), gathered_,
@@ -104,8 +104,15 @@ absl::Status Probe::Verify(GpuCollective& collective, int rows) {
   replay();
   RETURN_IF_ERROR(Finish(collective));
   absl::Status status = CheckSums(rows);
-  status.Update(CheckGathered());
+  status.Update(CheckGathered(Start(verified_)));
   return meeting_.Agree(status);
+}
+
+absl::Status Probe::VerifyAllToAll(GpuCollective& collective) {
+  const int first = Start(++verified_);
+  collective.AllToAll(terms_ + first, gathered_, kGathered * sizeof(Bf16));
+  RETURN_IF_ERROR(Finish(collective));
+  return meeting_.Agree(CheckGathered(first + meeting_.rank() * kGathered));
 }
 
 absl::Status Probe::CheckSums(int rows) {
@@ -116,7 +123,7 @@ absl::Status Probe::CheckSums(int rows) {
     double squares = 0;
     for (size_t i = first; i < first + kKimiWidth; ++i) {
       float want = 0;
-      for (int round = 0; round < kRounds; ++round) {
+      for (int round = 0; round < rounds_; ++round) {
         want += totals_[i + Start(verified_ + round)];
       }
       if (residual[i] != want) return Wrong("sum", i, residual[i], want);
@@ -134,11 +141,11 @@ absl::Status Probe::CheckSums(int rows) {
   return absl::OkStatus();
 }
 
-absl::Status Probe::CheckGathered() {
+absl::Status Probe::CheckGathered(int first_term) {
   const int count = kGathered * meeting_.ranks();
   ASSIGN_OR_RETURN(const auto gathered, Download(gathered_, count));
   for (int i = 0; i < count; ++i) {
-    const float want = Term(i / kGathered, Start(verified_) + i % kGathered);
+    const float want = Term(i / kGathered, first_term + i % kGathered);
     const float got = ToFloat(gathered[i]);
     if (got != want) return Wrong("gathered value", i, got, want);
   }

@@ -13,29 +13,35 @@ namespace kdtree::cuda {
 // ranks at once. Every call is collective, and gives all ranks one answer.
 class Probe {
  public:
-  // For up to kSameBitsRows rows.
-  static absl::StatusOr<Probe> Make(Backend& backend, Meeting& meeting);
+  // For up to kSameBitsRows rows. Verify runs `rounds` sums back to back: three
+  // use a payload twice, and more give a flag more chances to overtake one.
+  static absl::StatusOr<Probe> Make(Backend& backend, Meeting& meeting,
+                                    int rounds);
 
   // Fails unless every sum, norm and gathered byte is right.
   absl::Status Verify(GpuCollective& collective, int rows);
+
+  // Outside any graph, so that it may be the first.
+  absl::Status VerifyAllToAll(GpuCollective& collective);
 
   // Microseconds for each of `calls` sums in a row, on the slowest rank.
   absl::StatusOr<double> Time(GpuCollective& collective, int rows, int calls);
 
  private:
-  Probe(Backend& backend, Meeting& meeting)
-      : backend_(backend), meeting_(meeting) {}
+  Probe(Backend& backend, Meeting& meeting, int rounds)
+      : backend_(backend), meeting_(meeting), rounds_(rounds) {}
 
   AddNormParams Params(int rows, int round) const;
   absl::Status Finish(GpuCollective& collective);
   absl::Status CheckSums(int rows);
-  absl::Status CheckGathered();
+  absl::Status CheckGathered(int first_term);
 
   template <typename T>
   absl::StatusOr<std::vector<T>> Download(const T* array, size_t count);
 
   Backend& backend_;
   Meeting& meeting_;
+  int rounds_;
   std::vector<float> totals_;  // Of every rank's terms.
   Buffer memory_ = {nullptr, nullptr};
   Bf16* terms_ = nullptr;
