@@ -46,6 +46,7 @@ struct EngineOptions {
   int nnodes = 1;
   bool share_gpu = false;
   bool disable_custom_all_reduce = false;
+  bool disable_kernel_overlap = false;
   std::optional<std::chrono::seconds> step_timeout;  // Default: by device.
   std::chrono::seconds startup_timeout{1800};
 };

@@ -188,6 +188,8 @@ void AddRankFlags(CLI::App& app, EngineOptions& engine, RankOptions& ranks) {
       ->check(AtLeast(1));
   app.add_flag("--disable-custom-all-reduce", engine.disable_custom_all_reduce,
                "Leave every sum over GPUs to NCCL");
+  app.add_flag("--disable-kernel-overlap", engine.disable_kernel_overlap,
+               "Start each kernel only when the one before has ended");
   AddTimeout(app, "--step-timeout", engine.step_timeout,
              "Seconds after which a step counts as stuck. Default: 60, or 3600 "
              "on the CPU");

@@ -106,7 +106,8 @@ int GpuOf(const EngineOptions& options, Shard shard) {
 absl::StatusOr<std::unique_ptr<Backend>> MakeLoneBackend(
     const EngineOptions& options, Shard shard) {
   if (!UsesGpu(options)) return MakeCpuBackend();
-  return MakeCudaBackend({.device = GpuOf(options, shard)});
+  return MakeCudaBackend({.device = GpuOf(options, shard),
+                          .overlap = !options.disable_kernel_overlap});
 }
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(
@@ -117,6 +118,7 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(
   }
   CudaOptions cuda = {
       .device = GpuOf(options, peers.shard()),
+      .overlap = !options.disable_kernel_overlap,
       .rendezvous = alone ? nullptr : &peers,
       .one_machine = options.nnodes == 1,
       .disable_custom_all_reduce = options.disable_custom_all_reduce,

@@ -259,7 +259,8 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(const CudaOptions& options) {
              .l2_bytes = static_cast<size_t>(device.l2CacheSize),
              .bytes_per_cycle = BytesPerCycle(options.device, device),
              .device = options.device,
-             .overlap = options.sharing != CudaOptions::Sharing::kThreads};
+             .overlap = options.overlap &&
+                        options.sharing != CudaOptions::Sharing::kThreads};
   gpu.read_ahead = gpu.overlap && options.read_ahead;
   ASSIGN_OR_RETURN(
       gpu.multiprocessors,

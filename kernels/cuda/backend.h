@@ -22,7 +22,8 @@ struct CudaOptions {
     kThreads,    // They divide its multiprocessors, and do without NCCL.
   };
 
-  int device = 0;  // Among the visible GPUs.
+  int device = 0;       // Among the visible GPUs.
+  bool overlap = true;  // A kernel may start while the one before runs.
   // Null for a rank that works alone. Must outlive the back end.
   Rendezvous* rendezvous = nullptr;
   Sharing sharing = Sharing::kNone;
