@@ -61,10 +61,10 @@ start() {
   is_wanted "$name" || return 0
   names+=("$name")
   (
-    SECONDS=0 status=0
+    began=$SECONDS status=0
     timeout --kill-after=5 "${TIME_LIMIT:-600}" "$@" &>"$logs/$name.log" || status=$?
-    echo "$status $SECONDS" >"$logs/$name.status"
-    echo "$name ended with status $status after $SECONDS s"
+    echo "$status $((SECONDS - began))" >"$logs/$name.status"
+    echo "$name ended with status $status after $((SECONDS - began)) s"
   ) &
   running+=($!)
 }

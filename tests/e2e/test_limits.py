@@ -11,11 +11,17 @@ import grpc
 import pytest
 from api import Client, join, message, request
 from processes import memory
+from soak import write_small_models
 from web import Metrics, ask, connect, eventually, send, when_clean
 
 KIB, MIB = 1 << 10, 1 << 20
 HEADROOM = 1024 * MIB
 CODE = grpc.StatusCode
+
+
+def cap_memory(pid):
+    cap = memory(pid, "VmData") + HEADROOM
+    resource.prlimit(pid, resource.RLIMIT_DATA, (cap, resource.RLIM_INFINITY))
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +36,7 @@ def narrow(serve):
 @pytest.fixture
 def capped(narrow):
     """It may take only HEADROOM more memory, and must be clean and serving after the test."""
-    pid = narrow.process.pid
-    cap = memory(pid, "VmData") + HEADROOM
-    resource.prlimit(pid, resource.RLIMIT_DATA, (cap, resource.RLIM_INFINITY))
+    cap_memory(narrow.process.pid)
     yield narrow
     when_clean(narrow.http_address)
     assert narrow.client.generate(request("import", max_tokens=1)).token_ids
@@ -44,8 +48,22 @@ def completion(members):
 
 def chat(messages=1, tool=None):
     turns = ",".join(['{"role":"user","content":""}'] * messages)
-    tools = json.dumps(tool and [{"type": "function", "function": tool}])
-    return "/tokenize", f'{{"messages": [{turns}], "tools": {tools}}}'.encode()
+    listed = json.dumps(tool and [{"type": "function", "function": tool}])
+    return "/tokenize", f'{{"messages": [{turns}], "tools": {listed}}}'.encode()
+
+
+def answer_that_fits(**schema):
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    return one_token_of_a_chat(response_format=form)
+
+
+def one_token_of_a_chat(**fields):
+    body = {"messages": [{"role": "user", "content": ""}], "max_tokens": 1, **fields}
+    return "/v1/chat/completions", json.dumps(body).encode()
+
+
+def tools(count):
+    return [{"type": "function", "function": {"name": f"f{i}"}} for i in range(count)]
 
 
 def repeated(item, count):
@@ -73,6 +91,18 @@ BODIES = {
         30 * MIB,
         lambda n: chat(tool={"name": "a", "description": "import  " * (n // 8)}),
     ),
+    "schema_bytes": (MIB - 32, 30 * MIB, lambda n: answer_that_fits(description="a" * n)),
+    "schema_values": (19_990, 10**6, lambda n: answer_that_fits(examples=[1] * n)),
+    "subschemas": (1999, 9000, lambda n: answer_that_fits(anyOf=[{"type": "null"}] * n)),
+    "properties": (
+        512,
+        15_000,
+        lambda n: answer_that_fits(properties=dict.fromkeys(range(n), True)),
+    ),
+    "property_name": (KIB, 10**6, lambda n: answer_that_fits(properties={"a" * n: True})),
+    "listed_bytes": (64 * KIB - 2, 10**6, lambda n: answer_that_fits(const="a" * n)),
+    "pattern_bytes": (4 * KIB - 4, 10**6, lambda n: answer_that_fits(pattern=f"^[{'a' * n}]$")),
+    "counted": (1024, 10**9, lambda n: answer_that_fits(minLength=n)),
     "detokenize": (
         MIB,
         10**7,
@@ -88,6 +118,25 @@ def test_a_limit_on_what_a_body_holds(name, capped):
     refusal = ask(capped.http_address, *build(far_above))
     assert refusal.status == 400
     assert len(refusal.body) < KIB
+
+
+def test_the_number_of_tools(capped):
+    """So many do not fit the example's context, so only the complaints tell the cases apart."""
+    for count, complaint in ((1024, "context length"), (100_000, "the limit is 1024")):
+        refusal = ask(capped.http_address, *one_token_of_a_chat(tools=tools(count)))
+        assert refusal.status == 400
+        assert complaint in refusal.json()["error"]["message"]
+
+
+def test_the_log_probabilities_of_prompts(serve, tmp_path):
+    write_small_models(tmp_path)
+    flags = {"device": "cpu", "load_format": "dummy", "max_model_len": 4096}
+    with serve(model=tmp_path / "model", **flags) as server:
+        address = server.http_address
+        cap_memory(server.process.pid)
+        for tokens, status in ((MIB // 128 // 21, 200), (4000, 400)):
+            body = {"prompt": [[1] * tokens] * 128, "max_tokens": 1, "echo": True, "logprobs": 20}
+            assert ask(address, "/v1/completions", body).status == status
 
 
 def test_4_7_the_largest_body_as_one_prompt(capped):

@@ -30,7 +30,7 @@ constexpr char kJsonLines[] = R"({"prompt": "def f():\n", "max_tokens": 9}
 {"messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}, {"role": "assistant", "content": "a"}]}
 )";
 
-// Each conversation of the file as "KIND MAX_TOKENS HISTORY> TURNS".
+// Each conversation of the file as "KIND MAX_TOKENS HISTORY TOOLS> TURNS".
 absl::StatusOr<std::vector<std::string>> Read(const std::string& name,
                                               const std::string& bytes,
                                               WorkloadOptions options = {}) {
@@ -45,6 +45,9 @@ absl::StatusOr<std::vector<std::string>> Read(const std::string& name,
     for (const v1::ChatMessage& message : one.history()) {
       absl::StrAppend(&line, message.role(), ":", message.content());
     }
+    for (const v1::Tool& tool : one.tools()) {
+      absl::StrAppend(&line, tool.name(), tool.parameters());
+    }
     absl::StrAppend(&line, "> ", absl::StrJoin(one.turns(), "|"));
   }
   return read;
@@ -57,6 +60,10 @@ TEST(PromptFileTest, ReadsEachFormat) {
               ElementsAre("chat 3 > a"));
   EXPECT_THAT(*Read("p.jsonl", kJsonLines),
               ElementsAre("plain 9 > def f():\n", "chat 256 system:s> u"));
+  EXPECT_THAT(
+      *Read("p.json", R"({"messages": [{"role": "user", "content": "u"}],
+      "tools": [{"function": {"name": "f", "parameters": {"type": "object"}}}]})"),
+      ElementsAre(R"(chat 256 f{"type":"object"}> u)"));
   EXPECT_THAT(
       *Read("p.json", kShareGpt, {.turns = 2}),
       ElementsAre("chat 256 system:Be {brief> one|two", "chat 256 > \"}"));
@@ -96,6 +103,8 @@ TEST(PromptFileTest, AMistakeIsNamedWithItsLine) {
       {"p.jsonl", R"({"prompt": "a", "max_tokens": "9"})", "max_tokens"},
       {"p.jsonl", R"({"messages": [{"role": "user"}]})", "a message must"},
       {"p.jsonl", R"({"messages": []})", "no message has the role"},
+      {"p.jsonl", R"({"messages": [], "tools": [{"name": "f"}]})",
+       "a tool must"},
       {"p.json", R"([{"conversations": [7]}])", "a turn must"},
       {"p.json", R"([{"conversations": [{"from": "Human", "value": "a"}]}])",
        "not \"Human\""},
