@@ -56,6 +56,7 @@ def field(number: int, value: int | bytes) -> bytes:
 @dataclass
 class Job:
     id: str
+    kind: Callable[["Client", "Job"], "Expected"]
     prompt: list[int]
     tokens: int
     rng: random.Random
@@ -102,7 +103,7 @@ class Client:
 
     def run(self, job: Job) -> Expected:
         start = time.monotonic()
-        expected = job.rng.choices(list(MIX), list(MIX.values()))[0](self, job)
+        expected = job.kind(self, job)
         if expected.tokens:
             self._answer_seconds = time.monotonic() - start
         return expected
@@ -213,14 +214,14 @@ MIX = {
 
 
 def make_job(number: int) -> Job:
-    """Some prompts share a page, and bursts of answers outgrow the pool in few steps."""
+    """Most take a few steps, since a step may take a tenth of a second. Some share a page."""
     rng = random.Random(number)
-    prompt, tokens = [rng.randrange(1000)], rng.randint(1, 4)
-    if number % 400 < 6:
-        prompt, tokens = [rng.randrange(1000) for _ in range(31)], 36
-    elif rng.random() < 0.2:
-        prompt = [rng.randrange(4)] * 32 + prompt
-    return Job(f"soak-{number}", prompt, tokens, rng)
+    if 100 <= number % 400 < 104:  # Any two of these outgrow the pool.
+        kind = rng.choice([Client.grpc_stream, Client.http_stream])
+        return Job(f"soak-{number}", kind, rng.choices(range(1000), k=63), 36, rng)
+    (kind,) = rng.choices(list(MIX), list(MIX.values()))
+    shared = [rng.randrange(4)] * 32 if rng.random() < 0.2 else []
+    return Job(f"soak-{number}", kind, [*shared, rng.randrange(1000)], rng.randint(1, 4), rng)
 
 
 def write_small_models(folder: Path) -> list[str]:
@@ -317,8 +318,10 @@ def soak(options: argparse.Namespace, server_flags: list[str], folder: Path) -> 
     flags = (example if options.example else write_small_models(folder)) + server_flags
     expected, resident, open_files, numbers = {}, [], [], count()
     warm = options.rounds // 3  # Pools and allocators grow to their working size in these.
+    launch = time.monotonic()
     with serve(flags, folder / "log") as daemon:
         start = time.monotonic()
+        print(f"ready in {start - launch:.0f} s", flush=True)
         for done in range(1, options.rounds + 1):
             expected |= run_round(daemon, numbers, until(done / options.rounds, start, options))
             metrics = when_clean(daemon.http_address)
@@ -339,7 +342,8 @@ def soak(options: argparse.Namespace, server_flags: list[str], folder: Path) -> 
     counters += ["spec_decode_num_accepted_tokens"] if options.example else []
     reached = {name: int(metrics(f"vllm:{name}_total")) for name in counters}
     reached |= {status: statuses[status] for status in STATUSES}
-    print(reached)
+    steps = sum(metrics(f"kdtree_{kind}_step_seconds_count") for kind in ("decode", "prefill"))
+    print(f"{steps:.0f} steps;", reached)
     assert statuses.total() == metrics("kdtree_requests_total")
     for sizes in zip(*resident, strict=True):
         assert sizes[-1] <= max(sizes[:warm]) + MEMORY_SLACK
