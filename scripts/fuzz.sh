@@ -27,7 +27,7 @@ for parser in "$@"; do
   words=$dir/corpus/$parser.dict
   [[ -e $words ]] || words=
   "$dir/bin/${parser}_fuzzer" -artifact_prefix="$dir/$parser-" ${words:+"-dict=$words"} \
-    -print_final_stats=1 -max_len=8192 "$dir/corpus/$parser" &>"$log" &
+    -print_final_stats=1 -max_len=8192 -rss_limit_mb=4096 "$dir/corpus/$parser" &>"$log" &
   fuzzer=$!
   used=0
   while now=$(cpu_seconds $fuzzer); do
