@@ -10,7 +10,5 @@ add_subdirectory(load)
 
 add_executable(kdtree load/flags.cc main.cc)
 target_compile_definitions(kdtree PRIVATE KDTREE_VERSION="${PROJECT_VERSION}")
-# Optimising CLI11 would only slow the build.
-target_compile_options(kdtree PRIVATE -O0)
 target_link_libraries(kdtree PRIVATE
   kdtree_commands kdtree_files kdtree_load_test kdtree_tls CLI11::CLI11)

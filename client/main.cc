@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <cstdint>
 #include <iostream>
 #include <iterator>
@@ -43,7 +44,8 @@ struct RequestFlags {
   std::optional<float> frequency_penalty;
   std::optional<float> presence_penalty;
   std::optional<float> repetition_penalty;
-  std::vector<std::pair<int32_t, float>> logit_bias;
+  // CLI11 would leave a missing bias unset. As NaN, the server refuses it.
+  std::vector<std::pair<int32_t, std::optional<float>>> logit_bias;
   int min_tokens = 0;
   std::vector<std::string> stop;
   bool ignore_eos = false;
@@ -169,7 +171,7 @@ v1::GenerateRequest ToRequest(const RequestFlags& flags) {
   if (flags.repetition_penalty)
     sampling.set_repetition_penalty(*flags.repetition_penalty);
   for (const auto& [token, bias] : flags.logit_bias) {
-    (*sampling.mutable_logit_bias())[token] = bias;
+    (*sampling.mutable_logit_bias())[token] = bias.value_or(NAN);
   }
   request.set_min_tokens(flags.min_tokens);
   for (const std::string& stop : flags.stop) request.add_stop(stop);

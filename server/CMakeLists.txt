@@ -43,8 +43,6 @@ target_link_libraries(kdtree_serving
   PUBLIC kdtree_base kdtree_proto kdtree_threads
   PRIVATE kdtree_files kdtree_grammar kdtree_text kdtree_tls absl::random_random Boost::headers
     CLI11::CLI11 OpenSSL::SSL PkgConfig::PROMETHEUS PkgConfig::SYSTEMD spdlog::spdlog)
-# Optimising CLI11 would only slow the build.
-set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)
 if(KDTREE_SANITIZE STREQUAL thread)
   # Asio uses fences, which the sanitizer cannot see, beside mutexes, which it can.
   set_source_files_properties(http/listener.cc PROPERTIES COMPILE_OPTIONS -Wno-tsan)

@@ -6,8 +6,6 @@ target_link_libraries(kdtree_projection PUBLIC kdtree_schedule kdtree_step)
 add_executable(kdtree-bench fake_checkpoint.cc load.cc attention.cc main.cc rank_step.cc scheduler.cc
                constrained.cc drafting.cc formats.cc long_prompts.cc ops.cc serving.cc shared_noise.cc
                speculation.cc tree_kernels.cc)
-# Optimising CLI11 would only slow the build.
-set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(kdtree-bench PRIVATE kdtree_schedule kdtree_step kdtree_cpu kdtree_cuda CLI11::CLI11
                       kdtree_engine kdtree_projection kdtree_serving nlohmann_json::nlohmann_json spdlog::spdlog)
 
