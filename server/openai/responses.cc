@@ -114,11 +114,10 @@ std::string AnswerWriter::Events(int index, const Delta& delta) {
   if (chat_) {
     std::string events = std::exchange(begun_, true) ? "" : RoleEvents();
     std::vector<Json> pieces = ChatPieces(delta);
-    for (Json& piece : pieces) {
-      events +=
-          ChatEvent(index, std::move(piece),
-                    &piece == &pieces.front() ? ChatLogprobs(delta) : Json(),
-                    &piece == &pieces.back() ? FinishReasonOf(delta) : Json());
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      events += ChatEvent(
+          index, std::move(pieces[i]), i == 0 ? ChatLogprobs(delta) : Json(),
+          i + 1 == pieces.size() ? FinishReasonOf(delta) : Json());
     }
     return events;
   }
