@@ -20,15 +20,16 @@ constexpr double kMiB = 1 << 20;
 constexpr double kCardBytes = 97'252 * kMiB;
 constexpr int kStreamPrompt = 512;
 constexpr int kStreamTokens = 4096;
+constexpr int kSteps = 8;  // That are watched before and after a request.
 
 // Times one request's answer.
 class Timer final : public Listener {
  public:
   struct Times {
-    int deltas = 0;
-    double first_token = 0;
-    double longest_wait = 0;  // After the first token.
+    std::vector<double> waits;  // For each delta, since the one before.
     int cached_tokens = 0;
+
+    int deltas() const { return static_cast<int>(waits.size()); }
   };
 
   void OnAdmission(const Usage& usage) override {
@@ -40,9 +41,7 @@ class Timer final : public Listener {
 
   void OnDelta(Delta delta) override {
     const std::lock_guard lock(mutex_);
-    double& longest =
-        times_.deltas++ == 0 ? times_.first_token : times_.longest_wait;
-    longest = std::max(longest, stopwatch_.Lap());
+    times_.waits.push_back(stopwatch_.Lap());
     if (delta.finish) end_ = absl::OutOfRangeError("a stream ended too soon");
     changed_.notify_one();
   }
@@ -56,13 +55,14 @@ class Timer final : public Listener {
   // Waits for admission, and for so many deltas.
   absl::StatusOr<Times> Await(int deltas) {
     std::unique_lock lock(mutex_);
-    const auto reached = [&] { return admitted_ && times_.deltas >= deltas; };
+    const auto reached = [&] { return admitted_ && times_.deltas() >= deltas; };
     changed_.wait(lock, [&] { return reached() || !end_.ok(); });
     if (!reached()) return end_;
     return times_;
   }
 
   RequestId id = 0;
+  int seen = 0;  // Of its waits, by the client.
 
  private:
   std::mutex mutex_;
@@ -71,6 +71,16 @@ class Timer final : public Listener {
   bool admitted_ = false;
   Times times_;
   absl::Status end_;
+};
+
+// A request's time to its first token, and the longest that other streams wait
+// for one of theirs.
+struct Outcome {
+  double first_token = 0;
+  int cached_tokens = 0;
+  double before = 0;
+  double meanwhile = 0;
+  double after = 0;  // While the prompt's last pages are saved.
 };
 
 class Client {
@@ -113,22 +123,25 @@ class Client {
     return tokens;
   }
 
-  // Asks for one token. The longest wait is that of `streams` other requests.
-  absl::StatusOr<Timer::Times> Ask(Tokens prompt, int streams = 0) {
+  // Asks for one token, beside `streams` other requests.
+  absl::StatusOr<Outcome> Ask(Tokens prompt, int streams = 0) {
     std::vector<std::shared_ptr<Timer>> others(streams);
     for (auto& other : others)
       other = Submit(Extend({}, kStreamPrompt), kStreamTokens);
-    for (const auto& other : others) RETURN_IF_ERROR(other->Await(4).status());
-    ASSIGN_OR_RETURN(Timer::Times times,
+    for (const auto& other : others) RETURN_IF_ERROR(other->Await(1).status());
+    RETURN_IF_ERROR(LongestWait(others, kSteps).status());
+
+    Outcome outcome;
+    ASSIGN_OR_RETURN(outcome.before, LongestWait(others, kSteps));
+    ASSIGN_OR_RETURN(const Timer::Times times,
                      Submit(std::move(prompt), 1)->Await(1));
-    for (const auto& other : others) {
-      ASSIGN_OR_RETURN(const Timer::Times so_far, other->Await(0));
-      ASSIGN_OR_RETURN(const Timer::Times all, other->Await(so_far.deltas + 1));
-      times.longest_wait = std::max(times.longest_wait, all.longest_wait);
-    }
+    outcome.first_token = times.waits[0];
+    outcome.cached_tokens = times.cached_tokens;
+    ASSIGN_OR_RETURN(outcome.meanwhile, LongestWait(others, 0));
+    ASSIGN_OR_RETURN(outcome.after, LongestWait(others, kSteps));
     for (const auto& other : others)
       engine_->Cancel(other->id, absl::CancelledError());
-    return times;
+    return outcome;
   }
 
   // A request is given pages for its whole prompt at once, so one that fills
@@ -144,6 +157,20 @@ class Client {
  private:
   Client(std::unique_ptr<Engine> engine, const MemoryPlan& plan)
       : engine_(std::move(engine)), plan_(plan) {}
+
+  // Among the waits that no call has yet looked at, and so many more. A step's
+  // tokens go to the oldest requests first.
+  static absl::StatusOr<double> LongestWait(
+      const std::vector<std::shared_ptr<Timer>>& streams, int more) {
+    double longest = 0;
+    for (const auto& stream : streams) {
+      ASSIGN_OR_RETURN(const Timer::Times times,
+                       stream->Await(stream->seen + more));
+      for (; stream->seen < times.deltas(); ++stream->seen)
+        longest = std::max(longest, times.waits[stream->seen]);
+    }
+    return longest;
+  }
 
   std::shared_ptr<Timer> Submit(Tokens prompt, int max_tokens) {
     auto timer = std::make_shared<Timer>();
@@ -169,12 +196,12 @@ Results LongPrompt(Backend& backend, const LongPromptOptions& options) {
   if (options.tokens >= plan.max_model_len)
     return absl::ResourceExhaustedError("the prompt does not fit");
   ASSIGN_OR_RETURN(
-      const Timer::Times times,
+      const Outcome outcome,
       client.Ask(client.Extend({}, options.tokens), options.streams));
   return std::vector<Figures>{
       {{"tokens", options.tokens},
-       {"first_token_s", times.first_token},
-       {"longest_wait_ms", times.longest_wait * 1e3},
+       {"first_token_s", outcome.first_token},
+       {"longest_wait_ms", outcome.meanwhile * 1e3},
        {"planned_mib",
         static_cast<double>(plan.memory.Total(plan.pages)) / kMiB},
        {"taken_mib",
@@ -190,22 +217,27 @@ Results Conversation(Backend& backend, const ConversationOptions& options) {
       Client::Start(backend, options.layers,
                     {.max_model_len = room,
                      .kv_cache_tokens = RoundUp(room, kPageTokens)},
-                    /*host_tokens=*/room + 16384));
+                    /*host_tokens=*/room + 65536));
   const Tokens past = client.Extend({}, options.tokens);
-  const auto turn = [&](int streams = 0) {
-    return client.Ask(client.Extend(past, options.turn), streams);
+  std::vector<Figures> results;
+  const auto ask = [&](int turn) -> absl::Status {
+    ASSIGN_OR_RETURN(const Outcome outcome,
+                     client.Ask(client.Extend(past, turn), /*streams=*/1));
+    results.push_back({{"turn", turn},
+                       {"found_tokens", outcome.cached_tokens},
+                       {"first_token_ms", outcome.first_token * 1e3},
+                       {"wait_before_ms", outcome.before * 1e3},
+                       {"meanwhile_ms", outcome.meanwhile * 1e3},
+                       {"after_ms", outcome.after * 1e3}});
+    return absl::OkStatus();
   };
-  ASSIGN_OR_RETURN(const Timer::Times cold, turn());
-  ASSIGN_OR_RETURN(const Timer::Times cached, turn());
-  RETURN_IF_ERROR(client.Evict());
-  ASSIGN_OR_RETURN(const Timer::Times from_host, turn(/*streams=*/1));
-  return std::vector<Figures>{
-      {{"cold_ms", cold.first_token * 1e3},
-       {"cached_ms", cached.first_token * 1e3},
-       {"from_host_ms", from_host.first_token * 1e3},
-       {"longest_wait_ms", from_host.longest_wait * 1e3},
-       {"found_tokens",
-        std::min(cached.cached_tokens, from_host.cached_tokens)}}};
+  RETURN_IF_ERROR(ask(options.turn));
+  RETURN_IF_ERROR(ask(options.turn));
+  for (const int turn : {options.turn, 1}) {
+    RETURN_IF_ERROR(client.Evict());
+    RETURN_IF_ERROR(ask(turn));
+  }
+  return results;
 }
 
 }  // namespace kdtree

@@ -24,8 +24,9 @@ struct ConversationOptions {
   int layers = 61;
 };
 
-// The time to the first token of a new turn: cold, cached, and from the host's
-// tier. The last is beside an open stream, whose longest wait is given too.
+// The time to the first token of a new turn, and an open stream's longest wait
+// before, during and just after that. The rows are: cold, cached, from the
+// host's tier, and from there with a turn of one token, which is copying alone.
 Results Conversation(Backend& backend, const ConversationOptions& options);
 
 }  // namespace kdtree
