@@ -21,6 +21,22 @@ struct MemoryInfo {
   size_t total = 0;
 };
 
+// A second queue, whose work runs beside a back end's ops and never waits for
+// another rank. It cannot be recorded, and must not outlive its Backend.
+class CopyQueue {
+ public:
+  virtual ~CopyQueue() = default;
+
+  // Its later work waits for the ops so far.
+  virtual void Fork() = 0;
+  // Later ops wait for its work so far, and take on that work's failure.
+  virtual void Join() = 0;
+
+  // As the back end's, but all memory is the device's or pinned.
+  virtual void Copy(void* to, const void* from, size_t bytes) = 0;
+  virtual void MovePages(const MovePagesParams& params) = 0;
+};
+
 // Use a Backend from one thread at a time.
 class Backend : public Ops {
  public:
@@ -47,6 +63,8 @@ class Backend : public Ops {
   // Enqueues a copy in any direction. Pinned memory is in use until a later
   // mark is reached; other host memory only until the call returns.
   virtual void Copy(void* to, const void* from, size_t bytes) = 0;
+
+  virtual std::unique_ptr<CopyQueue> OpenCopyQueue() = 0;
 
   virtual bool has_graphs() const = 0;
 

@@ -46,6 +46,7 @@ void Batcher::Commit(const StepResult& result, double seconds,
   const Step& step = steps_.front();
   CHECK(result.size() == step.streams.size());
   if (step.work) cost_.Observe(*step.work, seconds);
+  if (step.prompts.empty()) decode_seconds_ = seconds;
   for (const auto& [running, end] : step.prompts) Advance(*running, end);
   for (const auto& [running, chunk] : step.scored) {
     running->sequence.NoteScores(chunk.position, scores.first(chunk.tokens));
@@ -85,13 +86,17 @@ void Batcher::Fill() {
   }
   if (stop == all.end()) roster_.AdmitWaiting();
 
+  std::vector<Running*> restoring;
   std::vector<Running*> prompts;
   for (auto next = all.begin(); next != stop; ++next) {
     Running& running = next->second;
     if (running.sequence.ended() || running.decoding) continue;
-    PlanRestore(running);
-    if (!running.lease.restoring()) prompts.push_back(&running);
+    (running.lease.restoring() ? restoring : prompts).push_back(&running);
   }
+  // A step ends with its copies, so a short one takes only what it can hide.
+  std::optional<double> seconds;
+  if (prompts.empty() && !plan_.streams.empty()) seconds = decode_seconds_;
+  for (Running* running : restoring) PlanRestore(*running, seconds);
   if (!prompts.empty()) PlanPrompts(prompts);
 }
 
@@ -115,8 +120,8 @@ bool Batcher::PlanDecode(Running& running) {
   return true;
 }
 
-void Batcher::PlanRestore(Running& running) {
-  const int tokens = cache_.Restore(running.lease, plan_);
+void Batcher::PlanRestore(Running& running, std::optional<double> seconds) {
+  const int tokens = cache_.Restore(running.lease, plan_, seconds);
   if (tokens == 0) return;
   running.prefilled += tokens;
   step_.prompts.emplace_back(&running, running.prefilled);

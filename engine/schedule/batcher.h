@@ -69,7 +69,7 @@ class Batcher {
   // False if pages are short, and then it has planned nothing.
   bool PlanDecode(Running& running);
 
-  void PlanRestore(Running& running);
+  void PlanRestore(Running& running, std::optional<double> seconds);
   void PlanPrompts(std::span<Running* const> prompts);
   void StartDecoding(Running& running);
   Work StreamWork() const;
@@ -86,6 +86,7 @@ class Batcher {
   KvCache cache_;
   Roster roster_;
   PrefillCost cost_;
+  double decode_seconds_ = 0;  // Of the last step that had only streams.
 
   // The step being planned.
   StepPlan plan_;

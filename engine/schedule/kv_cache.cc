@@ -9,8 +9,12 @@ namespace kdtree {
 namespace {
 
 // Pages that a step restores, and that it saves for one request. For K2.6 that
-// is 1.2 GB, or about 50 ms over PCIe.
+// is 190 MB on each of eight ranks.
 constexpr int kMostMoves = 512;
+constexpr int kLeastRestores = 32;
+
+// For K2.6 that is 7.5 GB/s on each rank, which any x16 link exceeds.
+constexpr double kRestoresPerSecond = 20'000;
 
 }  // namespace
 
@@ -80,9 +84,13 @@ void KvCache::Save(Lease& lease, Prefix computed) {
   }
 }
 
-int KvCache::Restore(Lease& lease, StepPlan& plan) {
+int KvCache::Restore(Lease& lease, StepPlan& plan,
+                     std::optional<double> seconds) {
+  const int most = static_cast<int>(
+      std::clamp<double>(seconds ? *seconds * kRestoresPerSecond : kMostMoves,
+                         kLeastRestores, kMostMoves));
   const int first = lease.restored_;
-  while (lease.restoring() && std::ssize(plan.restores) < kMostMoves) {
+  while (lease.restoring() && std::ssize(plan.restores) < most) {
     const int index = lease.restored_++;
     plan.restores.push_back({lease.pages_[index], lease.host_pages_[index]});
   }

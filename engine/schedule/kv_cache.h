@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -79,12 +80,12 @@ class KvCache {
   // Adds to `plan` what must be done before the step uses `lease`.
   void Prepare(Lease& lease, StepPlan& plan);
 
-  // Adds to `plan` the next pages that `lease` found only on the host, as far
-  // as the step has room, and returns their tokens. REQUIRES: it has grown to
-  // them.
-  int Restore(Lease& lease, StepPlan& plan);
+  // Adds to `plan` the next pages that `lease` found only on the host, and
+  // returns their tokens. The step restores no more than can be copied in
+  // `seconds`, if that is set. REQUIRES: `lease` has grown to them.
+  int Restore(Lease& lease, StepPlan& plan, std::optional<double> seconds);
 
-  // For the next step that is run: no page is written to before it has begun.
+  // For the next step that is run: until then none of their pages is granted.
   std::vector<PageMove> TakeSaves() { return std::exchange(saves_, {}); }
 
   void Close(const Lease& lease);

@@ -23,8 +23,9 @@ StepReport Outline(const StepPlan& plan) {
 // Such a step has more launches than a GPU's queue holds, so launching it waits
 // for much of it to run. The tokens of the step before must not wait too.
 bool IsSlowToLaunch(const StepPlan& plan) {
+  constexpr size_t kManyRestores = 256;  // Each takes up to two copies.
   return std::ssize(plan.chunk_tokens) > kSameBitsRows ||
-         !plan.restores.empty();
+         plan.restores.size() > kManyRestores;
 }
 
 }  // namespace

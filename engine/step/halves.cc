@@ -50,6 +50,20 @@ int ArrangeChunks(StepPlan& plan, bool halve) {
   return static_cast<int>(std::ranges::count(parts, true, &Part::leads));
 }
 
+// A row has two sums in a layer, and a sum sends twice what a gather does.
+int RowsLostToGather(const StepPlan& plan, const KvPool& cache, int hidden) {
+  if (!cache.share.is_dealt()) return 0;
+  int unfilled = LeadingRows(plan);
+  for (const Chunk& chunk : plan.chunks) {
+    if (unfilled > 0 && unfilled < chunk.tokens) {
+      const int64_t context = chunk.position + unfilled;
+      return static_cast<int>(context * cache.width / (int64_t{4} * hidden));
+    }
+    unfilled -= chunk.tokens;
+  }
+  return 0;
+}
+
 Halves Halve(const Batch& batch, int leading_chunks) {
   Batch follower = batch;
   follower.is_half = true;

@@ -15,6 +15,11 @@ namespace kdtree {
 // with its longest chunks, as Batch::chunks prefers.
 int ArrangeChunks(StepPlan& plan, bool halve);
 
+// Over a cache that is dealt out, both halves would gather the context of the
+// chunk that is cut. Returns how many rows' sums send as much as that second
+// gather: so many fewer are hidden.
+int RowsLostToGather(const StepPlan& plan, const KvPool& cache, int hidden);
+
 struct Halves {
   Batch leader;  // The later rows.
   Batch follower;

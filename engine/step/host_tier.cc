@@ -10,12 +10,24 @@ namespace {
 
 constexpr size_t kBatch = MovePagesParams::kMostPages;
 
+// A page that is granted may be written.
+bool GrantsSavedPage(const StepPlan& plan) {
+  std::vector<int32_t> saved;
+  saved.reserve(plan.saves.size());
+  for (const PageMove& move : plan.saves) saved.push_back(move.page);
+  std::ranges::sort(saved);
+  return std::ranges::any_of(plan.grants, [&](const PageGrant& grant) {
+    return std::ranges::binary_search(saved, grant.page);
+  });
+}
+
 }  // namespace
 
 size_t HostTier::PageBytes(const Backend& backend, const RequestState& state,
                            Shard shard) {
-  const Shelf last = Shelves(backend, state, shard).back();
-  return last.offset + last.bytes;
+  size_t sum = 0;
+  for (const Shelf& shelf : Shelves(backend, state, shard)) sum += shelf.bytes;
+  return sum;
 }
 
 size_t HostTier::StagingBytes(const Backend& backend, const RequestState& state,
@@ -33,48 +45,74 @@ absl::StatusOr<HostTier> HostTier::Allocate(Backend& backend,
                                             Shard shard, int pages) {
   HostTier tier(backend);
   tier.shelves_ = Shelves(backend, state, shard);
-  tier.page_bytes_ = PageBytes(backend, state, shard);
-  ASSIGN_OR_RETURN(tier.pages_,
-                   backend.AllocatePinned(pages * tier.page_bytes_));
+  ASSIGN_OR_RETURN(tier.pages_, backend.AllocatePinned(
+                                    pages * PageBytes(backend, state, shard)));
+  std::byte* next = tier.pages_.get();
+  for (Shelf& shelf : tier.shelves_) {
+    shelf.stored = next;
+    next += pages * shelf.bytes;
+  }
   ASSIGN_OR_RETURN(tier.staging_,
                    backend.Allocate(StagingBytes(backend, state, shard)));
   return tier;
 }
 
-void HostTier::Save(std::span<const PageMove> moves) const {
-  std::byte* mine = staging_.get();
+void HostTier::Start(const StepPlan& plan) {
+  queue_->Fork();
+  Move(plan.saves, /*to_pool=*/false);
+  if (GrantsSavedPage(plan)) queue_->Join();
+  Move(plan.restores, /*to_pool=*/true);
+}
+
+void HostTier::Finish(const StepPlan& plan) {
+  queue_->Join();
+  for (const Shelf& shelf : shelves_) {
+    if (shelf.parts > 1) Gather(shelf, plan.restores);
+  }
+}
+
+// Of this rank's parts. The copy engines cross the link, so that a kernel holds
+// its multiprocessors only for the microseconds that it takes to pack a batch.
+void HostTier::Move(std::vector<PageMove> moves, bool to_pool) {
+  std::ranges::stable_sort(moves, {}, &PageMove::host_page);
   for (const Shelf& shelf : shelves_) {
     for (size_t first = 0; first < moves.size(); first += kBatch) {
-      MovePagesParams batch = BatchOf(shelf, moves.subspan(first));
-      batch.first_part = shelf.part;
-      batch.packed = reinterpret_cast<Real*>(mine);
-      backend_->MovePages(batch);
-      for (int i = 0; i < batch.count; ++i) {
-        backend_->Copy(Stored(shelf, moves[first + i]), mine + i * shelf.bytes,
-                       shelf.bytes);
-      }
+      const auto rest = std::span(moves).subspan(first);
+      MovePagesParams batch = BatchOf(shelf, rest);
+      batch.to_pool = to_pool;
+      if (!to_pool) queue_->MovePages(batch);
+      CopyStaged(shelf, rest.first(batch.count), to_pool);
+      if (to_pool) queue_->MovePages(batch);
     }
   }
 }
 
-void HostTier::Restore(std::span<const PageMove> moves) const {
-  std::byte* mine = staging_.get();
-  for (const Shelf& shelf : shelves_) {
-    std::byte* all = shelf.parts > 1 ? mine + kBatch * shelf.bytes : mine;
-    for (size_t first = 0; first < moves.size(); first += kBatch) {
-      MovePagesParams batch = BatchOf(shelf, moves.subspan(first));
-      for (int i = 0; i < batch.count; ++i) {
-        backend_->Copy(mine + i * shelf.bytes, Stored(shelf, moves[first + i]),
-                       shelf.bytes);
-      }
-      if (shelf.parts > 1) {
-        backend_->AllGather(mine, all, batch.count * shelf.bytes);
-      }
-      batch.parts = shelf.parts;
-      batch.packed = reinterpret_cast<Real*>(all);
-      batch.to_pool = true;
-      backend_->MovePages(batch);
-    }
+// Adjacent host pages share a copy.
+void HostTier::CopyStaged(const Shelf& shelf, std::span<const PageMove> moves,
+                          bool to_pool) {
+  for (size_t first = 0, end = 0; first < moves.size(); first = end) {
+    do {
+      ++end;
+    } while (end < moves.size() &&
+             moves[end].host_page == moves[end - 1].host_page + 1);
+    std::byte* staged = staging_.get() + first * shelf.bytes;
+    std::byte* stored = shelf.stored + moves[first].host_page * shelf.bytes;
+    queue_->Copy(to_pool ? staged : stored, to_pool ? stored : staged,
+                 (end - first) * shelf.bytes);
+  }
+}
+
+void HostTier::Gather(const Shelf& shelf, std::span<const PageMove> moves) {
+  std::byte* all = staging_.get() + kBatch * shelf.bytes;
+  for (size_t first = 0; first < moves.size(); first += kBatch) {
+    MovePagesParams batch = BatchOf(shelf, moves.subspan(first));
+    backend_->MovePages(batch);
+    backend_->AllGather(batch.packed, all, batch.count * shelf.bytes);
+    batch.first_part = 0;
+    batch.parts = shelf.parts;
+    batch.packed = reinterpret_cast<Real*>(all);
+    batch.to_pool = true;
+    backend_->MovePages(batch);
   }
 }
 
@@ -88,23 +126,22 @@ std::vector<HostTier::Shelf> HostTier::Shelves(const Backend& backend,
           ? Shelf{.pool = latent}
           : Shelf{.pool = latent, .parts = shard.ranks, .part = shard.rank}};
   if (state.draft_kv.layers > 0) shelves.push_back({.pool = state.draft_kv});
-  size_t offset = 0;
   for (Shelf& shelf : shelves) {
-    shelf.offset = offset;
     shelf.bytes = backend.real_size() * shelf.pool.layers * shelf.pool.width *
                   shelf.pool.share.page_cells() / shelf.parts;
-    offset += shelf.bytes;
   }
   return shelves;
 }
 
-// Of as many of the first `moves` as one op takes.
+// Packs this rank's parts of as many of the first `moves` as one op takes.
 MovePagesParams HostTier::BatchOf(const Shelf& shelf,
-                                  std::span<const PageMove> moves) {
+                                  std::span<const PageMove> moves) const {
   MovePagesParams batch = {
       .pool = shelf.pool,
       .count = static_cast<int>(std::min(moves.size(), kBatch)),
-      .part_cells = shelf.pool.share.page_cells() / shelf.parts};
+      .part_cells = shelf.pool.share.page_cells() / shelf.parts,
+      .first_part = shelf.part,
+      .packed = reinterpret_cast<Real*>(staging_.get())};
   for (int i = 0; i < batch.count; ++i) batch.pages[i] = moves[i].page;
   return batch;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -18,6 +19,9 @@ namespace kdtree {
 // rest when it comes back. The latent is thus held once, and yet no rank
 // touches another's host memory: they may be on different machines. A latent
 // cache that is dealt out has nothing to gather.
+//
+// Copies have a queue of their own. The gather stays in the step's: two
+// collectives at once could each hold the room that the other's peer waits for.
 class HostTier {
  public:
   static size_t PageBytes(const Backend& backend, const RequestState& state,
@@ -31,9 +35,10 @@ class HostTier {
                                            const RequestState& state,
                                            Shard shard, int pages);
 
-  // These enqueue the moves in order. Restore is collective.
-  void Save(std::span<const PageMove> moves) const;
-  void Restore(std::span<const PageMove> moves) const;
+  // The plan's copies run beside the ops that are enqueued between these two.
+  // Finish is collective.
+  void Start(const StepPlan& plan);
+  void Finish(const StepPlan& plan);
 
  private:
   // How one model's pages are kept: each is cut into `parts`, one to a rank.
@@ -41,24 +46,26 @@ class HostTier {
     KvPool pool;
     int parts = 1;
     int part = 0;
-    size_t bytes = 0;   // Of a part.
-    size_t offset = 0;  // Within a host page.
+    size_t bytes = 0;             // Of a part.
+    std::byte* stored = nullptr;  // By host page.
   };
 
   static std::vector<Shelf> Shelves(const Backend& backend,
                                     const RequestState& state, Shard shard);
-  static MovePagesParams BatchOf(const Shelf& shelf,
-                                 std::span<const PageMove> moves);
+  MovePagesParams BatchOf(const Shelf& shelf,
+                          std::span<const PageMove> moves) const;
 
-  explicit HostTier(Backend& backend) : backend_(&backend) {}
+  explicit HostTier(Backend& backend)
+      : backend_(&backend), queue_(backend.OpenCopyQueue()) {}
 
-  std::byte* Stored(const Shelf& shelf, PageMove move) const {
-    return pages_.get() + move.host_page * page_bytes_ + shelf.offset;
-  }
+  void Move(std::vector<PageMove> moves, bool to_pool);
+  void CopyStaged(const Shelf& shelf, std::span<const PageMove> moves,
+                  bool to_pool);
+  void Gather(const Shelf& shelf, std::span<const PageMove> moves);
 
   Backend* backend_;
+  std::unique_ptr<CopyQueue> queue_;
   std::vector<Shelf> shelves_;
-  size_t page_bytes_ = 0;
   Buffer pages_ = {nullptr, nullptr};  // Pinned.
   // This rank's parts of a batch of pages, then those of all ranks.
   Buffer staging_ = {nullptr, nullptr};

@@ -54,7 +54,8 @@ struct StepPlan {
   // For each adjusted stream in its first step, the states that are not blank.
   // A slot's notes are adjacent, and replace all that it had.
   std::vector<TokenNote> notes;
-  // To the host's tier, and then from it, before the rest of the step.
+  // To the host's tier, and then from it, beside the rest of the step. That may
+  // not use a restored page, and may write to a saved one only if it grants it.
   std::vector<PageMove> saves;
   std::vector<PageMove> restores;
   DraftVariant variant;

@@ -256,8 +256,11 @@ void Rank::Launch(const StepPlan& plan) {
   const int tree_rows = CheckPlan(plan, spec_.limits);
   if (plan.chunks.empty()) return Enqueue(plan, /*leading_chunks=*/0);
   StepPlan arranged = plan;
-  const int rows = tree_rows + static_cast<int>(plan.chunk_tokens.size());
-  const int leading_chunks = ArrangeChunks(arranged, backend_.PaysToLag(rows));
+  const int rows =
+      tree_rows + static_cast<int>(plan.chunk_tokens.size()) -
+      RowsLostToGather(plan, layout_.state.target_kv, spec_.target.hidden_size);
+  const int leading_chunks =
+      ArrangeChunks(arranged, rows > 0 && backend_.PaysToLag(rows));
   Enqueue(arranged, leading_chunks);
 }
 
@@ -268,14 +271,13 @@ void Rank::Enqueue(const StepPlan& plan, int leading_chunks) {
   Flight& flight = flights_[launched_++ % kStepsInFlight];
 
   flight.started = backend_.PlaceMark();
-  if (!plan.saves.empty() || !plan.restores.empty()) {
-    CHECK(host_tier_);
-    host_tier_->Save(plan.saves);
-    host_tier_->Restore(plan.restores);
-  }
   Upload(plan, flight);
   UploadNotes(plan.notes);
   stages_.Apply(plan);
+  // After the uploads, which would wait for the same copy engines.
+  const bool moves_pages = !plan.saves.empty() || !plan.restores.empty();
+  CHECK(host_tier_ || !moves_pages);
+  if (moves_pages) host_tier_->Start(plan);
   if (drafted) {
     draft_graphs_.Replay(streams);
     if (draft_hook_) {
@@ -295,6 +297,7 @@ void Rank::Enqueue(const StepPlan& plan, int leading_chunks) {
   } else if (streams > 0) {
     tree_rows = (drafted ? verify_graphs_ : plain_graphs_).Replay(tree_rows);
   }
+  if (moves_pages) host_tier_->Finish(plan);
   flight.capacity = stages_.StreamsUpTo(tree_rows).capacity;
   flight.drafted = drafted;
   flight.streams = streams;

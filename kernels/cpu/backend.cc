@@ -8,6 +8,7 @@
 #include <fstream>
 #include <limits>
 #include <string>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "base/parallel.h"
@@ -16,6 +17,33 @@
 
 namespace kdtree {
 namespace cpu {
+namespace {
+
+// Runs its work as late as it may, so that a missing Join shows.
+class LateQueue final : public CopyQueue {
+ public:
+  explicit LateQueue(Backend& backend) : backend_(backend) {}
+
+  void Fork() override {}
+
+  void Join() override {
+    for (const auto& run : std::exchange(work_, {})) run();
+  }
+
+  void Copy(void* to, const void* from, size_t bytes) override {
+    work_.emplace_back([=, this] { backend_.Copy(to, from, bytes); });
+  }
+
+  void MovePages(const MovePagesParams& params) override {
+    work_.emplace_back([=, this] { backend_.MovePages(params); });
+  }
+
+ private:
+  Backend& backend_;
+  std::vector<std::function<void()>> work_;
+};
+
+}  // namespace
 
 // Unlike sysinfo(), MemAvailable counts the page cache, which a checkpoint that
 // was just read has filled. Neither knows a container's limit.
@@ -55,6 +83,10 @@ absl::StatusOr<Buffer> CpuBackend::AllocatePinned(size_t bytes) {
 
 void CpuBackend::Copy(void* to, const void* from, size_t bytes) {
   if (bytes > 0) std::memcpy(to, from, bytes);
+}
+
+std::unique_ptr<CopyQueue> CpuBackend::OpenCopyQueue() {
+  return std::make_unique<LateQueue>(*this);
 }
 
 Backend::Mark CpuBackend::PlaceMark() {

@@ -33,6 +33,7 @@ class CpuBackend : public Backend {
   absl::StatusOr<Buffer> Allocate(size_t bytes) override;
   absl::StatusOr<Buffer> AllocatePinned(size_t bytes) override;
   void Copy(void* to, const void* from, size_t bytes) override;
+  std::unique_ptr<CopyQueue> OpenCopyQueue() override;
   Mark PlaceMark() override;
   double Seconds(Mark from, Mark to) override;
   void FillRandom(const FillRandomParams& params) override;

@@ -20,7 +20,7 @@ add_library(kdtree_cuda ${without_cuda}
   collectives/exchange.cu collectives/idle.cu collectives/join.cc collectives/long_sums.cc
   collectives/nccl.cc
   collectives/peers.cc collectives/probe.cc collectives/simulated_link.cc
-  backend.cc cuda_ops.cc describe.cc queue.cc workspace.cc
+  backend.cc cuda_ops.cc describe.cc queue.cc side_queue.cc workspace.cc
   compact_kv.cu draft_attention.cu draft_kv.cu draft_merge.cu
   experts_decode.cu experts_prefill.cu linear.cu linear_quantized.cu
   mla_absorb.cu mla_attend.cu mla_dealt.cu mla_merge.cu mla_plan.cu

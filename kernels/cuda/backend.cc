@@ -25,6 +25,7 @@
 #include "kernels/cuda/cuda_ops.h"
 #include "kernels/cuda/expert_shape.h"
 #include "kernels/cuda/settle.h"
+#include "kernels/cuda/side_queue.h"
 
 namespace kdtree {
 namespace cuda {
@@ -128,6 +129,10 @@ class CudaBackend final : public CudaOps {
 
   void Copy(void* to, const void* from, size_t bytes) override {
     queue().Note(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()));
+  }
+
+  std::unique_ptr<CopyQueue> OpenCopyQueue() override {
+    return std::make_unique<SideQueue>(queue());
   }
 
   bool has_graphs() const override { return true; }

@@ -8,6 +8,6 @@ add_custom_command(
   COMMENT "Writing tiny checkpoints and what NumPy computes with them")
 
 kdtree_test(model_test
-  SOURCES dealt_test.cc halves_test.cc harness.cc loader_test.cc real_shape_test.cc reference_test.cc
-          step_test.cc ${expected}
+  SOURCES dealt_test.cc halves_test.cc harness.cc host_tier_test.cc loader_test.cc
+          real_shape_test.cc reference_test.cc step_test.cc ${expected}
   LIBRARIES kdtree_cpu kdtree_cuda kdtree_kdtr kdtree_step spdlog::spdlog)

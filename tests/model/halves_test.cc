@@ -54,6 +54,19 @@ TEST(ArrangeChunksTest, ASmallStepStaysWholeWithItsLongestChunkLast) {
               ElementsAre(FieldsAre(1, 0, 12), FieldsAre(0, 64, 500)));
 }
 
+// At K2.6's shapes, 50 tokens of context are as much to send as a row's sums.
+TEST(ArrangeChunksTest, OnlyCuttingAChunkOverADealtCacheCostsAGather) {
+  const auto lost = [](std::vector<Chunk> chunks, int ranks) {
+    return RowsLostToGather(
+        {.chunks = std::move(chunks), .chunk_tokens = Tokens(2000)},
+        {.width = kMlaCellDim, .share = {.ranks = ranks}}, /*hidden=*/7168);
+  };
+  EXPECT_EQ(lost({{0, 0, 2000}}, 8), 20);
+  EXPECT_EQ(lost({{0, 0, 100}, {1, 99'100, 1900}}, 8), 2008);
+  EXPECT_EQ(lost({{0, 99'000, 2000}}, 1), 0);
+  EXPECT_EQ(lost({{0, 99'000, 1000}, {1, 99'000, 1000}}, 8), 0);
+}
+
 // Puts off every sum for as long as it is allowed to.
 class LaggingCpu final : public cpu::CpuBackend {
  public:

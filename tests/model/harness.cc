@@ -33,6 +33,11 @@ TestModel TestModel::Tiny(std::string_view name) {
   return Open(TinyModelDir(name) / "target", TinyModelDir(name) / "draft");
 }
 
+TestModel TestModel::Example() {
+  const auto folder = SourceDir() / "examples/tiny-kimi";
+  return Open(folder / "target", folder / "draft");
+}
+
 RankSpec TestModel::Spec(Shard shard, StepLimits limits) const {
   if (!draft) limits.tree_budget = 0;
   return {target, draft, shard, limits, kv_format, deals_kv};

@@ -44,6 +44,7 @@ struct TestModel {
   static TestModel Open(const std::filesystem::path& target_dir,
                         const std::filesystem::path& draft_dir);
   static TestModel Tiny(std::string_view name);
+  static TestModel Example();  // tiny-kimi, which is trained.
 
   // Without a drafter, the tree budget becomes 0.
   RankSpec Spec(Shard shard = {}, StepLimits limits = kTestLimits) const;

@@ -197,26 +197,48 @@ TEST(HostTierTest, EvictsLikeTheDeviceAndKeepsSaltsApart) {
   EXPECT_THAT(found, ElementsAre(0, 0, 3, 0, 3, 2));
 }
 
-TEST(HostTierTest, ALongPrefixComesBackOverSeveralStepsBesideStreams) {
-  constexpr int kPages = 1200;
-  Rig rig({.speculation = kOff,
-           .context = (kPages + 1) * P,
-           .pages = kPages + 3,
-           .chunk_tokens = 4096,
-           .cache = {.host_pages = 3 * kPages}});
-  rig.Serve(Plain(kPages * P + 1, 1, 1));
-  rig.Serve(Plain(kPages * P + 1, 1, 2));
-  const Calls calls = {{Plain(5, 20, 3)}, {Plain(kPages * P + 1, 1, 1)}};
-  rig.Serve(calls);
-  EXPECT_EQ(Cached(calls[1]), kPages * P);
+constexpr int kLongPages = 1200;
 
-  std::vector<size_t> restores;
-  for (const StepPlan& plan : rig.plans()) {
-    if (plan.restores.empty()) continue;
-    restores.push_back(plan.restores.size());
+// Sends a long prompt that only the host has, beside `other`. Returns the plans
+// that restore it.
+std::vector<StepPlan> RestoreBeside(const Request& other, double step_seconds) {
+  Rig rig({.speculation = kOff,
+           .context = (kLongPages + 1) * P,
+           .pages = kLongPages + 11,
+           .chunk_tokens = 4096,
+           .cache = {.host_pages = 3 * kLongPages},
+           .seconds = [=](const StepPlan&) { return step_seconds; }});
+  rig.Serve(Plain(kLongPages * P + 1, 1, 1));
+  rig.Serve(Plain(kLongPages * P + 1, 4, 2));
+  const Calls calls = {{other}, {Plain(kLongPages * P + 1, 1, 1)}};
+  rig.Serve(calls);
+  EXPECT_EQ(Cached(calls[1]), kLongPages * P);
+  std::vector<StepPlan> plans = rig.plans();
+  std::erase_if(plans, [](const auto& plan) { return plan.restores.empty(); });
+  return plans;
+}
+
+std::vector<size_t> Restores(const std::vector<StepPlan>& plans) {
+  std::vector<size_t> counts;
+  for (const StepPlan& plan : plans) counts.push_back(plan.restores.size());
+  return counts;
+}
+
+TEST(HostTierTest, AStepOfStreamsRestoresWhatItsTimeHides) {
+  const Request stream = Plain(5, 20, 3);
+  const std::vector<StepPlan> plans = RestoreBeside(stream, 0.01);
+  // Ten pages never left the device.
+  EXPECT_THAT(Restores(plans), ElementsAre(200, 200, 200, 200, 200, 190));
+  for (const StepPlan& plan : plans) {
     EXPECT_EQ(plan.streams.at(0).sampling.seed, 3);
   }
-  EXPECT_THAT(restores, ElementsAre(512, 512, 174)) << "two never left";
+  EXPECT_THAT(Restores(RestoreBeside(stream, 0.02)),
+              ElementsAre(400, 400, 390));
+}
+
+TEST(HostTierTest, WithNoStreamWaitingAStepRestoresTheMost) {
+  EXPECT_THAT(Restores(RestoreBeside(Plain(5, 1, 3), 0.01)),
+              ElementsAre(512, 512, 166));
 }
 
 }  // namespace

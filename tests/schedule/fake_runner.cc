@@ -46,7 +46,7 @@ void FakeRunner::Launch(const StepPlan& plan) {
 
   Step& step = in_flight_.emplace_back();
   if (script_.seconds) step.seconds = script_.seconds(plan);
-  Move(plan);
+  Save(plan);
   std::span<const int32_t> tokens = plan.chunk_tokens;
   for (const Chunk& chunk : plan.chunks) {
     EXPECT_FALSE(step.chunk_ends.contains(chunk.slot)) << "two chunks";
@@ -59,6 +59,7 @@ void FakeRunner::Launch(const StepPlan& plan) {
     EXPECT_FALSE(step.chunk_ends.contains(stream.slot) && stream.budget > 0);
     step.runs.push_back(Decode(stream));
   }
+  Restore(plan);
   script_.on_launch(plan);
 }
 
@@ -112,10 +113,15 @@ void FakeRunner::Grant(const PageGrant& grant) {
   pages_.at(grant.page).claimed = false;
 }
 
-void FakeRunner::Move(const StepPlan& plan) {
+void FakeRunner::Save(const StepPlan& plan) {
   for (const PageMove& move : plan.saves) {
     host_pages_[move.host_page] = pages_.at(move.page);
+    if (std::ranges::count(plan.grants, move.page, &PageGrant::page) == 0)
+      in_flight_.back().saving.insert(move.page);
   }
+}
+
+void FakeRunner::Restore(const StepPlan& plan) {
   for (const PageMove& move : plan.restores) {
     const PageGrant& grant = pages_.at(move.page).grant;
     Page& page = Claim(grant.slot, grant.index * kPageTokens);
@@ -173,6 +179,7 @@ FakeRunner::Page& FakeRunner::Claim(int slot, int position) {
   const int32_t number = slots_.at(slot).pages.at(index);
   Page& page = pages_.at(number);
   CHECK(page.grant.slot == slot && page.grant.index == index);
+  EXPECT_FALSE(in_flight_.back().saving.contains(number)) << "being saved";
   if (!std::exchange(page.claimed, true)) {
     for (const Step& step : in_flight_) {
       EXPECT_FALSE(step.pages.contains(number)) << "page still in use";

@@ -62,6 +62,7 @@ class FakeRunner final : public StepRunner {
     std::map<int32_t, int> chunk_ends;  // By slot.
     std::set<int32_t> streams;          // Their slots.
     std::set<int32_t> pages;            // That it reads or writes.
+    std::set<int32_t> saving;           // Pages that are copied while it runs.
     std::vector<std::vector<Choice>> runs;
     double seconds = 0;
   };
@@ -69,7 +70,8 @@ class FakeRunner final : public StepRunner {
   void CheckLimits(const StepPlan& plan) const;
   void CheckSlotIsFree(int slot, int position) const;
   void Grant(const PageGrant& grant);
-  void Move(const StepPlan& plan);
+  void Save(const StepPlan& plan);
+  void Restore(const StepPlan& plan);
   void Prefill(const Chunk& chunk, std::span<const int32_t> tokens);
   std::vector<Choice> Decode(const Stream& stream);
   std::vector<int32_t> Context(int slot, int tokens);

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "kernels/cuda/queue.h"
+#include "kernels/cuda/side_queue.h"
 #include "kernels/ops.h"
 
 namespace kdtree::cuda {
@@ -20,10 +21,6 @@ class LongSums {
       std::function<void(Queue&, const Bf16* mine, Bf16* sums, size_t count)>;
 
   LongSums(Queue& queue, Link link);
-  ~LongSums();
-
-  LongSums(const LongSums&) = delete;
-  LongSums& operator=(const LongSums&) = delete;
 
   // As the ops of these names.
   void AllReduceAddNorm(const AddNormParams& params);
@@ -32,9 +29,7 @@ class LongSums {
  private:
   Queue& queue_;
   Link link_;
-  Queue beside_;
-  cudaEvent_t ready_ = nullptr;
-  cudaEvent_t summed_ = nullptr;
+  SideQueue beside_;
   std::optional<AddNormParams> lagging_;
 };
 
