@@ -1,5 +1,7 @@
 // Whole steps with the latent cache dealt out, on ranks that are threads.
 
+#include <cmath>
+#include <string_view>
 #include <tuple>
 
 #include "tests/kernels/cpu_ranks.h"
@@ -25,8 +27,10 @@ struct Answers {
 };
 
 Answers Continue(Backend& backend, Shard shard, KvFormat format, bool dealt) {
-  const auto folder = SourceDir() / "examples/tiny-kimi";
-  TestModel model = TestModel::Open(folder / "target", folder / "draft");
+  TestModel model = TestModel::Example();
+  // A row takes every expert. A choice among them can turn on a difference far
+  // below FP8's rounding, and then moves log-probabilities by tenths.
+  model.target.num_experts_per_tok = model.target.n_routed_experts;
   model.kv_format = format;
   model.deals_kv = dealt;
   Harness harness(backend, model, shard, kLimits);
@@ -35,8 +39,9 @@ Answers Continue(Backend& backend, Shard shard, KvFormat format, bool dealt) {
   harness.FillPools(Harness::kPoison);
   OrDie(backend.AwaitPeers());
 
-  // What repeats is easy to draft.
-  const Tokens phrase = RandomTokens(9, /*vocab_size=*/1000, /*seed=*/3);
+  // What repeats is easy to draft. The model copies this, which is a token a
+  // byte, and prefers each token to any other by over 0.3.
+  const std::string_view phrase = "(1,2,3),\n";
   Tokens prompt;
   for (int i = 0; i <= kPromptPages * kPageTokens; ++i)
     prompt.push_back(phrase[i % phrase.size()]);
@@ -108,8 +113,16 @@ TEST_P(DealtTest, Scenario3_5_TreesAndTheHostTierChangeNoBit) {
   EXPECT_EQ(ScoresOf(dealt.speculated), ScoresOf(dealt.plain));
   EXPECT_EQ(ScoresOf(dealt.restored), ScoresOf(dealt.plain));
   // As many tokens in as many steps: the acceptance is the same too.
-  EXPECT_EQ(TokensOf(dealt.speculated),
-            TokensOf(OnRanks(/*dealt=*/false).speculated));
+  const Choices whole = OnRanks(/*dealt=*/false).speculated;
+  ASSERT_EQ(TokensOf(dealt.speculated), TokensOf(whole));
+  // Sums in another order turn some of FP8's codes, each by a whole step.
+  float error = 0;
+  for (size_t i = 0; i < whole.size(); ++i) {
+    error +=
+        std::abs(dealt.speculated[i].chosen.logprob - whole[i].chosen.logprob);
+  }
+  const bool fp8 = std::get<KvFormat>(GetParam()) == KvFormat::kFp8;
+  EXPECT_LT(error / whole.size(), fp8 ? 0.04 : 0.01);
 }
 
 }  // namespace
