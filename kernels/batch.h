@@ -110,7 +110,7 @@ struct PageTable {
   }
 };
 
-// What a cell's Reals hold: a value each, or together an Fp8Cell. Only the ops
+// What a cell's Reals hold: a value each, or a struct of fp8.h. Only the ops
 // that compute with a cell care.
 enum class KvFormat : uint8_t { kReal, kFp8 };
 

@@ -1,4 +1,4 @@
-// How a cell of the latent cache is stored in 8 bits a value.
+// How a cell of either model's cache is stored in 8 bits a value.
 #pragma once
 
 #include <bit>
@@ -20,6 +20,15 @@ struct alignas(16) Fp8Cell {
   float rope_scale;
 };
 
+// A cell of the drafter's holds one of these for each KV head.
+struct alignas(16) Fp8Head {
+  // No scale is for more than this, so that a scale times 2^120 is finite.
+  static constexpr float kLargest = 0x1p14F;
+
+  uint8_t codes[2][kHeadDim];  // The key, and then the value.
+  float scales[2];
+};
+
 // The scale that puts a part's largest magnitude in [128, 256), which leaves 13
 // octaves of full precision below it.
 KDTREE_PORTABLE inline float Fp8ScaleFor(float largest) {
@@ -34,6 +43,14 @@ constexpr int MlaCellWidth(KvFormat format, size_t real_size) {
   return format == KvFormat::kFp8
              ? static_cast<int>(sizeof(Fp8Cell) / real_size)
              : kMlaCellDim;
+}
+
+// What one KV head takes of the width of the drafter's pool.
+KDTREE_PORTABLE constexpr int DraftHeadWidth(KvFormat format,
+                                             size_t real_size) {
+  return format == KvFormat::kFp8
+             ? static_cast<int>(sizeof(Fp8Head) / real_size)
+             : 2 * kHeadDim;
 }
 
 }  // namespace kdtree

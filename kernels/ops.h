@@ -254,7 +254,7 @@ struct DraftAttendParams {
 
 // Writes each row's context for every layer of the drafter to its cell.
 struct StoreDraftKvParams {
-  const Real* kv = nullptr;  // [batch.size, cache.layers, cache.width].
+  const Real* kv = nullptr;  // [batch.size, layers, KV heads, 2, kHeadDim].
   Batch batch;
   Norm key_norms;  // Weights [cache.layers, kHeadDim].
   Rotary rotary;

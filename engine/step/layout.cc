@@ -82,10 +82,12 @@ RequestState TakeState(Arena& arena, size_t real_size, const RankSpec& spec,
       .target_kv = pool(spec.target.num_hidden_layers,
                         MlaCellWidth(spec.kv_format, real_size), spec.kv_format,
                         spec.deals_kv ? dealt : KvShare{}),
-      .draft_kv = spec.draft ? pool(spec.draft->num_hidden_layers,
-                                    layout.dflash->kv_heads * 2 * kHeadDim,
-                                    KvFormat::kReal, KvShare{})
-                             : KvPool{},
+      .draft_kv = spec.draft
+                      ? pool(spec.draft->num_hidden_layers,
+                             layout.dflash->kv_heads *
+                                 DraftHeadWidth(spec.kv_format, real_size),
+                             spec.kv_format, KvShare{})
+                      : KvPool{},
       .first_scratch_cell = page_cells,
       .page_table = {arena.Take<int32_t>(int64_t{limits.slots} *
                                          limits.pages_per_slot),

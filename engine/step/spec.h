@@ -15,8 +15,8 @@ struct RankSpec {
       draft;  // Set if and only if limits.tree_budget is.
   Shard shard;
   StepLimits limits;
-  KvFormat kv_format = KvFormat::kReal;  // Of the target's cache.
-  bool deals_kv = false;  // Whether that is dealt out over the ranks.
+  KvFormat kv_format = KvFormat::kReal;  // Of both models' caches.
+  bool deals_kv = false;  // Whether the target's is dealt out over the ranks.
 };
 
 }  // namespace kdtree

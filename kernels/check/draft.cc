@@ -18,33 +18,56 @@ struct StoreCase {
   int kv_heads = 1;
   int context = kTinyLimits.context;
   int first_cell = 0;
+  KvFormat format = KvFormat::kReal;
+  float amplitude = kAmplitude;
 };
+
+RunRows SetUpStore(Rig& rig, const StoreCase& c, int most_rows) {
+  const int width = c.kv_heads * 2 * kHeadDim;
+  const Norm norms = rig.RandomNorm(c.layers * kHeadDim);
+  const Rotary rotary = rig.RandomRotary(kHeadDim / 2, c.amplitude);
+  Real* kv = rig.RandomReals(most_rows * c.layers * width);
+  return [=, &rig](int count) -> std::vector<Output> {
+    const std::vector<Row> rows = LooseRows(count, c.context, c.first_cell);
+    HostPool pool(c.layers, c.first_cell, c.first_cell + 2 * count, width,
+                  c.format);
+    const KvPool cache = pool.Upload(rig);
+    rig.backend().StoreDraftKv(
+        {.kv = rig.Advance(kv, (most_rows - count) * c.layers * width),
+         .batch = UploadLooseRows(rig, rows),
+         .key_norms = norms,
+         .rotary = rotary,
+         .cache = cache});
+    pool.Download(rig, cache);
+    return {{"cells", pool.TakeCells(rig.trial(), rows, /*first_layer=*/0),
+             kHeadDim,
+             /*roundings=*/2}};
+  };
+}
 
 void CheckStore(const Trial& trial, const StoreCase& c,
                 const std::vector<int>& row_counts) {
   const std::string subject =
       absl::StrFormat("%d layers, %d KV heads", c.layers, c.kv_heads);
-  const int width = c.kv_heads * 2 * kHeadDim;
-  ExpectRowsMatch(trial.About(subject), row_counts, [&](Rig& rig) -> RunRows {
-    const Norm norms = rig.RandomNorm(c.layers * kHeadDim);
-    const Rotary rotary = rig.RandomRotary(kHeadDim / 2, kAmplitude);
-    Real* kv = rig.RandomReals(row_counts[0] * c.layers * width);
-    return [&, norms, rotary, kv](int count) -> std::vector<Output> {
-      const std::vector<Row> rows = LooseRows(count, c.context, c.first_cell);
-      HostPool pool(c.layers, c.first_cell, c.first_cell + 2 * count, width);
-      const KvPool cache = pool.Upload(rig);
-      rig.backend().StoreDraftKv(
-          {.kv = rig.Advance(kv, (row_counts[0] - count) * c.layers * width),
-           .batch = UploadLooseRows(rig, rows),
-           .key_norms = norms,
-           .rotary = rotary,
-           .cache = cache});
-      pool.Download(rig, cache);
-      return {{"cells", pool.TakeCells(rig.trial(), rows, /*first_layer=*/0),
-               kHeadDim,
-               /*roundings=*/2}};
+  ExpectRowsMatch(trial.About(subject), row_counts,
+                  [&](Rig& rig) { return SetUpStore(rig, c, row_counts[0]); });
+}
+
+// E4M3 moves what would have been stored by at most 2^-4 of itself. The key is
+// far larger than the value or far smaller, so one scale would ruin one of
+// them.
+void CheckStoreToFp8(const Trial& trial, StoreCase c) {
+  for (const float amplitude : {0x1p-14F, 0x1p11F}) {
+    const auto cells = [&](KvFormat format) {
+      constexpr int kRows = 9;
+      Rig rig(trial);
+      c.amplitude = amplitude;
+      c.format = format;
+      return SetUpStore(rig, c, kRows)(kRows)[0].values;
     };
-  });
+    trial.Expect(AllClose(cells(KvFormat::kFp8), cells(KvFormat::kReal),
+                          kHeadDim, {.of_value = 0x1p-4, .of_rms = 2e-4}));
+  }
 }
 
 constexpr int kAbsent = -1;
@@ -56,13 +79,21 @@ struct BlockCase {
   int first_cell = 0;
   int window = 0;
   DraftVariant variant;
+  KvFormat format = KvFormat::kReal;
 };
+
+// Gives neighbouring keys and values different scales.
+void VaryScales(std::span<float> cell, int position) {
+  for (int i = 0; i < std::ssize(cell); ++i)
+    cell[i] /= static_cast<float>(1 << (position + i / kHeadDim) % 3);
+}
 
 std::vector<float> AttendBlocks(const Trial& trial, const BlockCase& c) {
   Layout layout = {.first_cell = c.first_cell};
   for (const int root : c.roots) layout.trees.push_back({std::max(root, 0)});
   Scene scene(layout);
-  HostPool pool(2, scene.first_cell, scene.end_cell, c.kv_heads * 2 * kHeadDim);
+  HostPool pool(2, scene.first_cell, scene.end_cell, c.kv_heads * 2 * kHeadDim,
+                c.format);
   const int layer = pool.layers() - 1;
 
   std::vector<Row> blocks(c.roots.size() * kBlockSize);
@@ -71,7 +102,10 @@ std::vector<float> AttendBlocks(const Trial& trial, const BlockCase& c) {
     const int first =
         c.window == 0 ? 0 : std::max(root.position - c.window + 1, 0);
     for (int position = first; position < root.position; ++position) {
-      pool.Randomize(layer, scene.Cell(root.slot, position));
+      const int cell = scene.Cell(root.slot, position);
+      pool.Randomize(layer, cell);
+      if (c.format == KvFormat::kFp8)
+        VaryScales(pool.cell(layer, cell), position);
     }
     for (int i = 0; i < kBlockSize; ++i) {
       blocks[root.stream * kBlockSize + i] = {.token = i,
@@ -127,6 +161,13 @@ void CheckWindows(const Trial& trial) {
     }
   }
   CheckBlocks(trial, {.roots = {700}, .window = 190});
+}
+
+void CheckFp8Blocks(const Trial& trial, const std::vector<BlockCase>& cases) {
+  for (BlockCase c : cases) {
+    c.format = KvFormat::kFp8;
+    CheckBlocks(trial, c);
+  }
 }
 
 // Marks the rows that differ. They are 60 to 67 positions past the first token.
@@ -197,6 +238,27 @@ Checks DraftChecks() {
          CheckBlocks(trial, {.roots = {40}, .first_cell = kFarCell});
        }},
       {"DraftAttend", Size::kReal, CheckDraftAttend},
+      {"StoreDraftKvToFp8", Size::kQuick,
+       [](const Trial& trial) {
+         CheckStoreToFp8(trial, {.layers = 3, .kv_heads = 2});
+       }},
+      {"DraftAttendToFp8", Size::kQuick,
+       [](const Trial& trial) {
+         CheckFp8Blocks(trial, {{.roots = {600, kAbsent, 1, 0}},
+                                {.kv_heads = 2, .roots = {31, 32, 257}},
+                                {.roots = {102, 300}, .window = 40}});
+       }},
+      {"DraftKvInFp8ToFarCells", Size::kSmall,
+       [](const Trial& trial) {
+         constexpr int kFirstCell = 2 * kFarCell;  // These cells are narrower.
+         CheckStoreToFp8(trial, {.first_cell = kFirstCell});
+         CheckFp8Blocks(trial, {{.roots = {40}, .first_cell = kFirstCell}});
+       }},
+      {"DraftAttendToFp8", Size::kReal,
+       [](const Trial& trial) {
+         CheckFp8Blocks(trial, {{.roots = {40000, 0, 1024, 17}},
+                                {.roots = std::vector(70, 900)}});
+       }},
   };
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/check/scene.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <random>
 
@@ -48,6 +49,27 @@ void AppendTree(const TreeShape& tree, int stream, int slot, Scene& scene) {
     row.index = index;
     row.path[++row.depth] = index;
     scene.rows.push_back(row);
+  }
+}
+
+// These two take each Coded of a pool in turn.
+template <typename Coded>
+void EncodeAll(Coded (*encode)(const float*), const std::vector<float>& values,
+               std::byte* bytes) {
+  for (size_t i = 0; i < values.size(); i += sizeof(Coded::codes)) {
+    const Coded coded = encode(&values[i]);
+    bytes = std::ranges::copy(std::as_bytes(std::span(&coded, 1)), bytes).out;
+  }
+}
+
+template <typename Coded>
+void DecodeAll(void (*decode)(const Coded&, float*), const std::byte* bytes,
+               std::vector<float>& values) {
+  for (size_t i = 0; i < values.size(); i += sizeof(Coded::codes)) {
+    Coded coded;
+    std::memcpy(&coded, bytes, sizeof coded);
+    decode(coded, &values[i]);
+    bytes += sizeof coded;
   }
 }
 
@@ -161,22 +183,27 @@ HostPool HostPool::Decoded() const {
   return decoded;
 }
 
-std::vector<Fp8Cell> HostPool::Encode() const {
-  std::vector<Fp8Cell> cells(values_.size() / width_);
-  for (size_t i = 0; i < cells.size(); ++i)
-    cells[i] = cpu::EncodeCell(&values_[i * width_]);
-  return cells;
+size_t HostPool::Fp8Bytes() const {
+  return width_ == kMlaCellDim ? sizeof(Fp8Cell)
+                               : width_ / (2 * kHeadDim) * sizeof(Fp8Head);
 }
 
-void HostPool::Decode(const std::vector<Fp8Cell>& cells) {
-  for (size_t i = 0; i < cells.size(); ++i)
-    cpu::DecodeCell(cells[i], &values_[i * width_]);
+std::vector<std::byte> HostPool::Encode() const {
+  std::vector<std::byte> bytes(values_.size() / width_ * Fp8Bytes());
+  width_ == kMlaCellDim ? EncodeAll(cpu::EncodeCell, values_, bytes.data())
+                        : EncodeAll(cpu::EncodeHead, values_, bytes.data());
+  return bytes;
+}
+
+void HostPool::Decode(const std::vector<std::byte>& bytes) {
+  width_ == kMlaCellDim ? DecodeAll(cpu::DecodeCell, bytes.data(), values_)
+                        : DecodeAll(cpu::DecodeHead, bytes.data(), values_);
 }
 
 KvPool HostPool::Upload(Rig& rig) const {
   const bool fp8 = format_ == KvFormat::kFp8;
   const int width =
-      fp8 ? MlaCellWidth(format_, rig.backend().real_size()) : width_;
+      fp8 ? static_cast<int>(Fp8Bytes() / rig.backend().real_size()) : width_;
   Real* data = fp8 ? reinterpret_cast<Real*>(rig.Upload(Encode()))
                    : rig.UploadReals(values_);
   return {rig.Advance(data, -int64_t{first_cell_} * width), layers_, end_cell_,
@@ -186,8 +213,8 @@ KvPool HostPool::Upload(Rig& rig) const {
 void HostPool::Download(Rig& rig, const KvPool& pool) {
   const Real* data = rig.Advance(pool.data, pool.Offset(0, first_cell_));
   if (format_ == KvFormat::kFp8) {
-    Decode(rig.Download(reinterpret_cast<const Fp8Cell*>(data),
-                        values_.size() / width_));
+    Decode(rig.Download(reinterpret_cast<const std::byte*>(data),
+                        values_.size() / width_ * Fp8Bytes()));
   } else {
     values_ = rig.DownloadReals(data, values_.size());
   }

@@ -64,7 +64,8 @@ Batch UploadLooseRows(Rig& rig, const std::vector<Row>& rows);
 // cells before them have no memory, so a pool that omits any has one layer.
 class HostPool {
  public:
-  // With kFp8, `width` is kMlaCellDim, and values are encoded on their way.
+  // With kFp8, values are encoded on their way. A `width` of kMlaCellDim is
+  // the latent cache's, and any other the drafter's.
   HostPool(int layers, int first_cell, int end_cell, int width,
            KvFormat format = KvFormat::kReal);
 
@@ -87,8 +88,9 @@ class HostPool {
                                int first_layer);
 
  private:
-  std::vector<Fp8Cell> Encode() const;
-  void Decode(const std::vector<Fp8Cell>& cells);
+  size_t Fp8Bytes() const;  // Of a cell.
+  std::vector<std::byte> Encode() const;
+  void Decode(const std::vector<std::byte>& bytes);
 
   int layers_;
   int first_cell_;

@@ -99,6 +99,27 @@ void WriteMlaCell(const float* values, KvFormat format, float* cell) {
   }
 }
 
+void WriteDraftHead(const float* values, KvFormat format, float* head) {
+  if (format == KvFormat::kFp8) {
+    *reinterpret_cast<Fp8Head*>(head) = EncodeHead(values);
+  } else {
+    std::copy_n(values, kDraftPairDim, head);
+  }
+}
+
+// Decodes the drafter's `cells` from FP8, and points them into the result.
+Vector DecodeDraftCells(Cells& cells, int kv_heads) {
+  Vector values(cells.size() * kv_heads * kDraftPairDim);
+  float* next = values.data();
+  for (const float*& cell : cells) {
+    const auto* heads =
+        reinterpret_cast<const Fp8Head*>(std::exchange(cell, next));
+    for (int head = 0; head < kv_heads; ++head, next += kDraftPairDim)
+      DecodeHead(heads[head], next);
+  }
+  return values;
+}
+
 struct Attended {
   Vectors mixes;
   std::vector<double> log_sums;  // What Softmax returned.
@@ -338,6 +359,9 @@ void CpuBackend::DraftAttend(const DraftAttendParams& params) {
       cells.erase(cells.begin(),
                   cells.begin() + row.position - params.window + 1);
     }
+    Vector decoded;
+    if (params.cache.format == KvFormat::kFp8)
+      decoded = DecodeDraftCells(cells, params.kv_heads);
     for (int i = 0; i < (causal ? row.index + 1 : kBlockSize); ++i) {
       cells.push_back(&qkv[r - row.index + i][query_width]);
     }
@@ -354,16 +378,19 @@ void CpuBackend::DraftAttend(const DraftAttendParams& params) {
 
 void CpuBackend::StoreDraftKv(const StoreDraftKvParams& params) {
   const KvPool& cache = params.cache;
+  const int stride = DraftHeadWidth(cache.format, sizeof(float));
+  const int width = cache.width / stride * kDraftPairDim;
   for (const int64_t r : LiveRows(params.batch)) {
     const Row& row = params.batch.rows[r];
+    const float* from = Floats(params.kv) + r * cache.layers * width;
     for (int layer = 0; layer < cache.layers; ++layer) {
-      float* cell = CellOf(cache, layer, row.cell);
-      std::copy_n(Floats(params.kv) + (r * cache.layers + layer) * cache.width,
-                  cache.width, cell);
       const Norm norm = {params.key_norms.weight + layer * kHeadDim,
                          params.key_norms.epsilon};
-      for (int key = 0; key < cache.width; key += kDraftPairDim) {
-        NormalizeAndRotate(norm, params.rotary, row.position, cell + key);
+      for (int at = 0; at < cache.width; at += stride, from += kDraftPairDim) {
+        Vector head(from, from + kDraftPairDim);
+        NormalizeAndRotate(norm, params.rotary, row.position, head.data());
+        WriteDraftHead(head.data(), cache.format,
+                       CellOf(cache, layer, row.cell) + at);
       }
     }
   }

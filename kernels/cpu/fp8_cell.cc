@@ -43,13 +43,19 @@ std::array<float, 256> ValuesOfCodes() {
 }
 
 // Returns the scale.
-float EncodePart(const float* values, int count, uint8_t* codes) {
+float EncodePart(const float* values, int count, uint8_t* codes,
+                 float limit = INFINITY) {
   float largest = 0;
   for (int i = 0; i < count; ++i)
     largest = std::max(largest, std::abs(values[i]));
-  const float scale = Fp8ScaleFor(largest);
+  const float scale = Fp8ScaleFor(std::min(largest, limit));
   for (int i = 0; i < count; ++i) codes[i] = Encode(values[i] / scale);
   return scale;
+}
+
+void DecodePart(const uint8_t* codes, int count, float scale, float* values) {
+  static const std::array<float, 256> kValues = ValuesOfCodes();
+  for (int i = 0; i < count; ++i) values[i] = kValues[codes[i]] * scale;
 }
 
 }  // namespace
@@ -63,10 +69,24 @@ Fp8Cell EncodeCell(const float* values) {
 }
 
 void DecodeCell(const Fp8Cell& cell, float* values) {
-  static const std::array<float, 256> kValues = ValuesOfCodes();
-  for (int i = 0; i < kMlaCellDim; ++i) {
-    values[i] = kValues[cell.codes[i]] *
-                (i < kLatentDim ? cell.latent_scale : cell.rope_scale);
+  DecodePart(cell.codes, kLatentDim, cell.latent_scale, values);
+  DecodePart(cell.codes + kLatentDim, kRopeDim, cell.rope_scale,
+             values + kLatentDim);
+}
+
+Fp8Head EncodeHead(const float* values) {
+  Fp8Head head = {};
+  for (const int part : {0, 1}) {
+    head.scales[part] = EncodePart(values + part * kHeadDim, kHeadDim,
+                                   head.codes[part], Fp8Head::kLargest);
+  }
+  return head;
+}
+
+void DecodeHead(const Fp8Head& head, float* values) {
+  for (const int part : {0, 1}) {
+    DecodePart(head.codes[part], kHeadDim, head.scales[part],
+               values + part * kHeadDim);
   }
 }
 

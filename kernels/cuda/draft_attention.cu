@@ -12,6 +12,7 @@
 
 #include "kernels/arena.h"
 #include "kernels/cuda/draft.h"
+#include "kernels/cuda/draft_feed.cuh"
 #include "kernels/cuda/draft_head.cuh"
 #include "kernels/cuda/draft_merge.h"
 #include "kernels/cuda/math.cuh"
@@ -22,16 +23,12 @@ namespace {
 
 constexpr int kGroupHeads = 8;
 constexpr int kThreads = kGroupHeads / 2 * kWarpSize;
-constexpr int kStages = 4;
+static_assert(kThreads == kFeedThreads);
 // A split's result is as large as two tiles, so a shorter one cannot pay.
 constexpr int kMinSplitTiles = 2;
 // 1 / sqrt(kHeadDim), for a softmax in base 2.
 constexpr float kScoreScale = 0.08838834764831845F * kLog2E;
 
-// Values in 16 bytes. Rows are padded by as much, to spread them over the
-// banks.
-constexpr int kPiece = 8;
-using Tile = Bf16[kPageTokens][kDraftKvDim + kPiece];
 using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
 struct Assignment {
@@ -40,22 +37,11 @@ struct Assignment {
 };
 
 struct Shared {
-  Tile tiles[kStages];
-  Bf16 queries[kGroupHeads * kBlockSize][kHeadDim + kPiece];
+  alignas(16) std::byte feed[std::max(sizeof(Bf16Feed), sizeof(Fp8Feed))];
+  Bf16 queries[kGroupHeads * kBlockSize][kHeadDim + kTilePiece];
   Scan::TempStorage scan;
   Assignment assignment;
 };
-
-// The first position that the row at `position` sees.
-__device__ int WindowStart(int position, int window) {
-  return window == 0 ? 0 : std::max(position - window + 1, 0);
-}
-
-__device__ int TileCount(const Row& root, int window) {
-  if (root.is_padding()) return 0;
-  return 1 + CeilDiv(root.position, kPageTokens) -
-         WindowStart(root.position, window) / kPageTokens;
-}
 
 // Deals out about `splits` blocks, and at least one to each stream. Every block
 // works this out for itself, while the previous kernel is still running.
@@ -96,50 +82,12 @@ __device__ Assignment Assign(const Batch& batch, int window, int splits,
   return shared.assignment;
 }
 
-// The tokens of a tile that a row sees. There may be none.
-struct Visible {
-  int first;
-  int end;
-
-  __device__ bool Has(int token) const { return token >= first && token < end; }
-};
-
-// One thread block's work.
-struct Split {
-  int stream;
-  int slot;
-  int context;  // The root's position.
-  int window;
-  bool causal;
-  int first_tile;
-  int end_tile;
-  int kv_head;
-  int first_head;
-  int end_head;
-
-  // The position of a page's first token. REQUIRES: tile > 0.
-  __device__ int StartOf(int tile) const {
-    return (WindowStart(context, window) / kPageTokens + tile - 1) *
-           kPageTokens;
-  }
-
-  __device__ Visible SeenBy(int row, int tile) const {
-    if (tile == 0) return {0, causal ? row + 1 : kBlockSize};
-    return {WindowStart(context + row, window) - StartOf(tile),
-            context - StartOf(tile)};
-  }
-
-  __device__ int StageOf(int tile) const {
-    return (tile - first_tile) % kStages;
-  }
-};
-
 __host__ __device__ int GroupsPerKvHead(const DraftAttendParams& params) {
   return CeilDiv(params.heads / params.kv_heads, kGroupHeads);
 }
 
-__device__ Split MakeSplit(const DraftAttendParams& params,
-                           const Assignment& assignment) {
+__device__ DraftSplit MakeSplit(const DraftAttendParams& params,
+                                const Assignment& assignment) {
   const Row& root = params.batch.rows[assignment.stream * kBlockSize];
   const int tiles = TileCount(root, params.window);
   const int index = blockIdx.x - assignment.range.first;
@@ -160,38 +108,11 @@ __device__ Split MakeSplit(const DraftAttendParams& params,
       .end_head = std::min(first_head + kGroupHeads, (kv_head + 1) * sharing)};
 }
 
-// Commits one group of copies, which is empty past the split's end. Tokens that
-// no row sees become zeros, as a weight of 0 would not cancel a NaN. The tokens
-// of tile 0 are left to StageBlock.
-__device__ __forceinline__ void FetchTile(const DraftAttendParams& params,
-                                          const Split& split, int tile,
-                                          Shared& shared) {
-  static_assert(kDraftKvDim == kWarpSize * kPiece);
-  if (tile < split.end_tile) {
-    const KvPool& cache = params.cache;
-    const int cell = tile == 0 ? 0
-                               : params.batch.page_table.Cell(
-                                     split.slot, split.StartOf(tile));
-    const int column = threadIdx.x % kWarpSize * kPiece;
-    const Bf16* page = AsBf16(cache.data) + cache.Offset(params.layer, cell) +
-                       split.kv_head * kDraftKvDim + column;
-    const Visible visible = split.SeenBy(tile == 0 ? kBlockSize - 1 : 0, tile);
-    Tile& stage = shared.tiles[split.StageOf(tile)];
-#pragma unroll
-    for (int first = 0; first < kPageTokens; first += kThreads / kWarpSize) {
-      const int token = first + threadIdx.x / kWarpSize;
-      const bool seen = visible.Has(token);
-      if (tile == 0 && seen) continue;
-      CopyAsync(&stage[token][column], page + token * cache.width, seen);
-    }
-  }
-  CommitCopies();
-}
-
 // Awaits the previous kernel, then puts the group's queries in shared memory,
 // and the block's own keys and values too if the split starts with them.
 __device__ __forceinline__ void StageBlock(const DraftAttendParams& params,
-                                           const Split& split, Shared& shared) {
+                                           const DraftSplit& split,
+                                           Shared& shared, DraftTile& first) {
   // Two sets of lanes share a row. Each takes every other query; then one takes
   // the key and the other the value.
   static_assert(kThreads == 2 * kBlockSize * kLanesPerHead);
@@ -226,7 +147,7 @@ __device__ __forceinline__ void StageBlock(const DraftAttendParams& params,
   if (set == 0) {
     own = rotation.NormalizeAndRotate(own, key_weight, params.key_norm.epsilon);
   }
-  StoreHead(&shared.tiles[0][row][set * kHeadDim], own);
+  StoreHead(&first[row][set * kHeadDim], own);
 }
 
 // The running softmax of one query. Four adjacent lanes share it.
@@ -240,15 +161,15 @@ struct Softmax {
     score = fmaxf(score, __shfl_xor_sync(kAllLanes, score, 2));
     const float previous = peak;
     peak = fmaxf(peak, score);
-    const float shrink = exp2f(previous - peak);
+    const float shrink = QuickExp2(previous - peak);
     mass *= shrink;
     return shrink;
   }
 
   // Returns the weights of two scores, as an MMA operand.
   __device__ uint32_t Weigh(float first, float second) {
-    first = exp2f(first - peak);
-    second = exp2f(second - peak);
+    first = QuickExp2(first - peak);
+    second = QuickExp2(second - peak);
     mass += first + second;
     return PackPair(first, second);
   }
@@ -272,7 +193,8 @@ class WarpAttention {
     }
   }
 
-  __device__ void Attend(const Split& split, int index, const Tile& tile) {
+  __device__ void Attend(const DraftSplit& split, int index,
+                         const DraftTile& tile) {
     float4 scores[kPageTokens / 8] = {};
     Score(tile, split.SeenBy(lane() / 4, index), scores);
 
@@ -304,7 +226,7 @@ class WarpAttention {
     }
   }
 
-  __device__ void Write(const Split& split, int heads,
+  __device__ void Write(const DraftSplit& split, int heads,
                         const DraftPartials& partials) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -330,7 +252,7 @@ class WarpAttention {
  private:
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
 
-  __device__ void Score(const Tile& tile, Visible visible,
+  __device__ void Score(const DraftTile& tile, Visible visible,
                         float4 (&scores)[kPageTokens / 8]) const {
 #pragma unroll
     for (int k = 0; k < kHeadDim / 16; k += 2) {
@@ -357,6 +279,7 @@ class WarpAttention {
   Softmax softmax_[2];
 };
 
+template <typename Feed>
 __global__ void __launch_bounds__(kThreads, 1)
     AttendKernel(DraftAttendParams params, int splits, DraftPartials partials) {
   Shared& shared = *SharedMemory<Shared>();
@@ -366,21 +289,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     AwaitPreviousKernel();
     return;
   }
-  const Split split = MakeSplit(params, assignment);
+  const DraftSplit split = MakeSplit(params, assignment);
   const float scale = kScoreScale * params.variant->score_gain;
-  for (int ahead = 0; ahead < kStages - 1; ++ahead) {
-    FetchTile(params, split, split.first_tile + ahead, shared);
-  }
-  StageBlock(params, split, shared);
+  Feed& feed = *reinterpret_cast<Feed*>(shared.feed);
+  StageBlock(params, split, shared, feed.Start(params, split));
   __syncthreads();
 
   WarpAttention attention(shared, scale);
-  for (int tile = split.first_tile; tile < split.end_tile; ++tile) {
-    AwaitCopies<kStages - 2>();
-    __syncthreads();  // This tile is whole, and the one before it is free.
-    FetchTile(params, split, tile + kStages - 1, shared);
-    attention.Attend(split, tile, shared.tiles[split.StageOf(tile)]);
-  }
+  for (int tile = split.first_tile; tile < split.end_tile; ++tile)
+    attention.Attend(split, tile, feed.Take(params, split, tile));
   attention.Write(split, params.heads, partials);
   if (split.first_tile == 0 && blockIdx.y == 0 && threadIdx.x == 0) {
     partials.ranges[split.stream] = assignment.range;
@@ -425,7 +342,8 @@ void DraftAttend(Queue& queue, std::byte* scratch,
   Arena arena(scratch);
   const DraftPartials partials =
       CarvePartials(arena, blocks * params.heads, streams);
-  queue.Launch(AttendKernel,
+  queue.Launch(params.cache.format == KvFormat::kFp8 ? AttendKernel<Fp8Feed>
+                                                     : AttendKernel<Bf16Feed>,
                {.blocks = dim3(blocks, groups),
                 .threads = kThreads,
                 .shared_bytes = sizeof(Shared)},

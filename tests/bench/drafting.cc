@@ -83,7 +83,13 @@ Results DraftingTimes(Backend& backend, const DraftingOptions& options) {
        .chunk_tokens = 1,
        .pages_per_slot = CeilDiv(options.context + kGrowth, kPageTokens)});
   spec.target.n_routed_experts = 16;  // They are not timed.
+  if (options.fp8) spec.kv_format = KvFormat::kFp8;
   ASSIGN_OR_RETURN(const auto rank, LoadRank(backend, spec));
+  // As FP8, noise would hold NaNs.
+  const KvPool& latent = rank->state().target_kv;
+  FillNoise(backend, latent.data,
+            latent.Offset(latent.layers, 0) * backend.real_size(),
+            /*radius=*/0);
   std::vector<Figures> results;
   for (const int streams : options.streams) {
     ASSIGN_OR_RETURN(

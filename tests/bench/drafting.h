@@ -10,6 +10,7 @@ namespace kdtree {
 struct DraftingOptions {
   std::vector<int> streams = {1, 8, 32};
   int context = 1024;
+  bool fp8 = false;
 };
 
 // Times all that a step of eight rows a stream does besides the model's own

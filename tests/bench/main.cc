@@ -152,6 +152,7 @@ void AddBenchmarks(CLI::App& app, Benchmark& chosen) {
   AddSize(drafting, "--streams", d->streams, "Requests in the batch", 1, 256);
   AddSize(drafting, "--context", d->context, "Tokens that each has cached", 0,
           kContext);
+  drafting->add_flag("--fp8", d->fp8, "As with --kv-cache-dtype fp8");
 
   const auto [noise, w] =
       AddBenchmark(app, chosen, "shared-noise",

@@ -33,12 +33,17 @@ def describe(kept, errors):
     )
 
 
-def test_the_error_on_tiny_kimi_is_small(fp8, off, prompts, baselines, report):
-    texts = [
+@pytest.fixture(scope="module")
+def texts(off, prompts, baselines, backend):
+    """The prompts, each with more and more of its answer. The CPU has time for few."""
+    return [
         [*off.tokenize(prompt), *baseline.token_ids[:length]]
+        for length in range(0, 96, 48 if backend.exact else 8)
         for prompt, baseline in zip(prompts, baselines, strict=True)
-        for length in (0, 48)
     ]
+
+
+def test_the_error_on_tiny_kimi_is_small(fp8, off, texts, report):
     kept, errors = next_token_errors(fp8, off, texts)
     report(f"tiny-kimi in FP8: {describe(kept, errors)}")
     assert mean(kept) >= 0.9
@@ -60,8 +65,14 @@ def test_the_error_on_the_golden_checkpoint_is_small(serve, conformance_data, re
     assert 0 < mean(errors) < 0.1
 
 
-def test_speculation_in_a_busy_batch_changes_no_token(fp8, serve, prompts, backend):
-    requests = [request(p, max_tokens=backend.answer_tokens, ignore_eos=True) for p in prompts[:16]]
+@pytest.fixture(scope="module")
+def requests(texts, backend):
+    chosen = texts[:16] if backend.exact else texts[::3]
+    return [request(text, max_tokens=32, ignore_eos=True) for text in chosen]
+
+
+@pytest.fixture(scope="module")
+def speculated(serve, requests):
     with serve(
         kv_cache_dtype="fp8",
         draft_model=DRAFT,
@@ -69,9 +80,26 @@ def test_speculation_in_a_busy_batch_changes_no_token(fp8, serve, prompts, backe
         max_num_seqs=8,
         max_num_batched_tokens=32,
     ) as server:
-        answers = server.client.generate_together(requests)
-    assert [answer.token_ids for answer in answers] == [
+        return server.client.generate_together(requests)
+
+
+def test_speculation_in_a_busy_batch_changes_no_token(fp8, requests, speculated):
+    assert [answer.token_ids for answer in speculated] == [
         fp8.generate(asked).token_ids for asked in requests
     ]
+
+
+def tokens_per_pass(answers):
     passes = sum(answer.usage.target_forwards for answer in answers)
-    assert passes < 0.75 * backend.answer_tokens * len(answers), "few drafts were right"
+    return sum(len(answer.token_ids) for answer in answers) / passes
+
+
+def test_as_many_drafts_are_accepted(tree, requests, speculated, report):
+    """Some texts are easier to draft than others, so only those that FP8 leaves alone count."""
+    pairs = zip(speculated, tree.generate_together(requests), strict=True)
+    same = [(got, want) for got, want in pairs if got.token_ids == want.token_ids]
+    assert len(same) >= 4
+    got, want = map(tokens_per_pass, zip(*same, strict=True))
+    report(f"tokens a pass, over {len(same)} equal answers: {got:.3f} in FP8, {want:.3f} without")
+    assert want > 1.5, "too few drafts are right to show anything"
+    assert got > 0.97 * want

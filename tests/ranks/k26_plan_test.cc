@@ -45,13 +45,13 @@ TEST(K26PlanTest, Fp8NearlyDoublesTheTokens) {
   };
   ASSERT_OK_AND_ASSIGN(const int bf16, pages(KvCacheDtype::kAuto));
   ASSERT_OK_AND_ASSIGN(const int fp8, pages(KvCacheDtype::kFp8));
-  EXPECT_GT(fp8, 1.85 * bf16);
+  EXPECT_GT(fp8, 1.9 * bf16);
 }
 
-// The drafter's KV is split by heads already, and stays in BF16.
+// The drafter's KV is split by heads already, so dealing does not shrink it.
 TEST(K26PlanTest, DealtOutInFp8EightCardsHoldMillionsOfTokens) {
   for (const auto& [drafter, tokens] :
-       {std::pair("", 4'000'000), std::pair("drafter", 2'500'000)}) {
+       {std::pair("", 4'000'000), std::pair("drafter", 3'000'000)}) {
     const EngineOptions options = {.draft_model = drafter,
                                    .kv_cache_dtype = KvCacheDtype::kFp8,
                                    .decode_context_parallel_size = 8};
