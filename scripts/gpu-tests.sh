@@ -163,6 +163,7 @@ run_benchmarks() {
   bench rank-step-rows rank-step --steps 8 --streams "$(seq -s, 10),12,15,16,17,20,24,31,32,33,40" \
     --streams 48,63,64,65,80,96,127,128,129,132,133,160,192,255,256
   bench attention-fp8 attention --fp8
+  bench drafting-fp8 drafting --fp8
   bench attention-tree attention --rows 8
   bench attention-dealt --link none attention --dealt
   bench prefill-pcie --link pcie prefill --tokens 8192
