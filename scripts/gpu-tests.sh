@@ -128,7 +128,7 @@ run_tests() {
   sanitize memcheck 'Cuda/OpsTest.*:Cuda/SmallShapeTest.*'
   # Left out: the cases that call cuBLAS, whose own kernels racecheck reports, and those where it
   # takes for a race that one lane arrives at a barrier for its whole warp.
-  sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*:*LongRows*:*MlaAttend*:*MlaOf*:*WideExperts*'
+  sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*:*LongRows*:*MlaAttend*:*MlaOf*'
   for job in speculation models answers life server; do e2e $job; done
   finish
   # Up to eight processes that spin would starve the other tests.

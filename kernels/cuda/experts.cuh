@@ -79,16 +79,17 @@ __device__ __forceinline__ void StoreStrip(const HalfJob& job,
                                            int strip, const StripSums& sums) {
   const int lane = threadIdx.x % kWarpSize;
   const int feature = strip * kPanelFeatures + lane / 4 * 4;
+  Bf16* const first = job.out + (kHalf == Half::kUp ? feature / 2 : feature);
   const auto store = [&](int place, float4 values) {
-    if (place >= count) return;
     const Visit& visit = visits[place];
-    Bf16* out = job.out + int64_t{visit.term} * job.out_width;
+    Bf16* const out = Pinned(first + int64_t{visit.term} * job.out_width);
     if constexpr (kHalf == Half::kUp) {
-      Store(out + feature / 2,
-            PackPair(visit.weight * Swiglu(values.x, values.y),
-                     visit.weight * Swiglu(values.z, values.w)));
+      const int pair =
+          Pinned(PackPair(visit.weight * Swiglu(values.x, values.y),
+                          visit.weight * Swiglu(values.z, values.w)));
+      if (place < count) Store(out, pair);
     } else {
-      Store(out + feature, PackFour(values));
+      if (place < count) Store(out, PackFour(values));
     }
   };
   store(lane % 4 * 2, {sums.low.x, sums.low.z, sums.high.x, sums.high.z});

@@ -1,16 +1,15 @@
 // The routed experts for decoding: at the speed of memory.
 //
 // One launch does both halves, so that the stream of weights never pauses. The
-// work is cut into tasks, all of up's and then all of down's, which the blocks
-// take in turn. Within a block the warps have three roles:
+// blocks share out the tasks of expert_tasks.cuh, and within a block the warps
+// have three roles:
 //   - one fetches each task's panels, a stage at a time, into a ring;
 //   - kStagePanels multiply, each one panel of every stage;
-//   - one adds up the results of up, and holds down back until all the
-//     activations of its group, from any block, exist.
+//   - one adds up their results, and holds down back until all the activations
+//     of its group, from any block, exist.
 // So all blocks must be resident at once.
 
-#include <algorithm>
-
+#include "kernels/cuda/expert_tasks.cuh"
 #include "kernels/cuda/experts.cuh"
 
 namespace kdtree::cuda {
@@ -21,24 +20,24 @@ constexpr int kFinisher = kStagePanels + 1;
 constexpr int kThreads = (kStagePanels + 2) * kWarpSize;
 constexpr int kStages = 3;
 constexpr int kTaskSlots = 8;  // More than the fetcher can be ahead.
+static_assert(kThreads == kMaxExperts, "for GroupList");
 
-// A task of up is one strip, whose panels are dealt over the warps. A task of
-// down is some bands, each with a strip for every warp; or if down has no
-// bands, it is like one of up.
-struct DecodeJob {
-  HalfJob up;
-  HalfJob down;
-
-  int task_bands = 0;
-  int down_parts = 0;  // Tasks for each group.
+// A task is one strip, whose panels are dealt over the warps; or, if `banded`,
+// a strip for each warp.
+struct DecodeHalf : HalfJob {
+  bool banded = false;
+  int stages = 0;  // Of a task.
+  Parts parts;
 };
 
-struct Task {
-  Visit visits[kDecodeGroupSize];
-  int visit_count;
-  int group;
-  int part;
-  float2 gains;
+struct DecodeJob {
+  DecodeHalf halves[2];  // Up and down.
+};
+
+// Where each half's tasks end.
+struct TaskEnds {
+  int up;
+  int down;
 };
 
 template <typename Decoder>
@@ -49,127 +48,78 @@ struct DecodeShared {
   uint4 zero;
   Barrier filled[kStages];
   Barrier drained[kStages];
-  Barrier announced[kTaskSlots];  // By task.
-  Barrier summed[kTaskSlots];     // By task of up.
-  Barrier cleared[kTaskSlots];    // By task of down.
+  GroupList groups;
 };
 
-// The n-th use of a ring of barriers.
-__device__ __forceinline__ Barrier& Nth(Barrier (&ring)[kTaskSlots], int n) {
-  return ring[n & (kTaskSlots - 1)];
-}
-__device__ __forceinline__ void AwaitNth(Barrier (&ring)[kTaskSlots], int n) {
-  Nth(ring, n).Await((n & kTaskSlots) != 0);
-}
-
-template <typename Decoder>
-__device__ __forceinline__ const Task& AwaitTask(DecodeShared<Decoder>& shared,
-                                                 int n) {
-  AwaitNth(shared.announced, n);
-  return shared.tasks[n & (kTaskSlots - 1)];
-}
-
-struct RingPlace {
-  int stage = 0;
-  int parity = 0;
-
-  __device__ __forceinline__ void Advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
-  }
-};
-
-// Where each half's tasks end, in the numbering of the whole grid.
-struct TaskEnds {
-  int up;
-  int down;
-};
-
-__device__ __forceinline__ int TaskNumber(int n) {
-  return blockIdx.x + n * gridDim.x;
-}
 __device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
 
-__device__ __forceinline__ int StagesOfStrip(const HalfJob& half) {
-  return CeilDiv(half.depth, kStagePanels);
+// Announces a half's `index`-th task, and fetches its panels, which lie in the
+// order in which they are used.
+template <typename Decoder>
+__device__ __forceinline__ void FetchTask(const DecodeHalf& half, int index,
+                                          DecodeShared<Decoder>& shared,
+                                          Task& task,
+                                          RingPlace<kStages>& place) {
+  const int group_index = half.parts.GroupOf(index);
+  const Group group = shared.groups[group_index];
+  const int part = index - group_index * half.parts.count();
+  const int strip = half.banded ? part * kStagePanels : part;
+  task.visit_count =
+      min(kDecodeGroupSize, group.last_visit + 1 - group.first_visit);
+  task.expert = group.expert;
+  task.group = group_index;
+  task.first_strip = strip;
+  task.announced.ArriveExpecting(sizeof(task.visits));
+  task.announced.Copy(task.visits,
+                      half.groups.VisitsOf(group.expert) + group.first_visit,
+                      sizeof(task.visits), CachePolicy(/*read_once=*/false));
+
+  const auto* from = half.PanelsOf<Decoder>(group.expert) + strip * half.depth;
+  const uint64_t policy =
+      CachePolicy(/*read_once=*/group.last_visit < kDecodeGroupSize);
+#pragma unroll 1
+  for (int i = 0; i < half.stages; ++i, place.Advance()) {
+    const int panels =
+        min(kStagePanels,
+            half.banded ? half.strips - strip : half.depth - i * kStagePanels);
+    shared.drained[place.index].Await(place.parity);
+    Barrier& filled = shared.filled[place.index];
+    filled.ArriveExpecting(panels * sizeof(*from));
+    filled.Copy(shared.stages[place.index], from, panels * sizeof(*from),
+                policy);
+    from += panels;
+  }
 }
 
-// Leaves the counters at zero for the next layer, once no block needs them.
-__device__ __forceinline__ void ResetIfLast(RouteCounters& counters) {
-  int finished = 0;
-  if (Lane() == 0) finished = atomicAdd(&counters.finished_blocks, 1) + 1;
-  if (__shfl_sync(kAllLanes, finished, 0) != gridDim.x) return;
-  for (int i = Lane(); i < kMaxExperts; i += kWarpSize) counters.visits[i] = 0;
-
-  counters.groups = 0;
-  counters.finished_blocks = 0;
-}
-
-// Each lane looks up one of the block's next 32 tasks, and then they take
-// turns. `head` is that of `likely_group`: the lane's first, if its task is one
-// of up.
+// A block's first two tasks are its own. It draws tickets for the rest, since
+// memory serves some multiprocessors faster than others.
 template <typename Decoder>
 __device__ __forceinline__ void Fetch(const DecodeJob& job,
                                       DecodeShared<Decoder>& shared,
-                                      TaskEnds ends, int likely_group,
-                                      GroupHead head) {
-  const ExpertGroups& groups = job.up.groups;
-  RingPlace place = {.parity = 1};  // The first round finds the ring drained.
-  for (int first = 0; TaskNumber(first) < ends.down; first += kWarpSize) {
-    const int number = min(TaskNumber(first + Lane()), ends.down - 1);
-    const bool is_up = number < ends.up;
-    const HalfJob& half = is_up ? job.up : job.down;
-    const int parts = is_up ? job.up.strips : job.down_parts;
-    const int index = is_up ? number : number - ends.up;
-    const int group = first == 0 && is_up ? likely_group : index / parts;
-    const int part = index - group * parts;
-    if (first > 0 || !is_up) head = groups.heads[group];
-    const int expert_visits = groups.counters->visits[head.expert];
-    const float2 gains = half.GainsOf<Decoder>(head.expert);
-    const bool banded = !is_up && IsBanded(Decoder::kFormat, job.down.depth);
-
-    for (int n = first; n < first + kWarpSize && TaskNumber(n) < ends.down;
-         ++n) {
-      if (Lane() == n - first) {
-        Task& task = shared.tasks[n & (kTaskSlots - 1)];
-        Barrier& announced = Nth(shared.announced, n);
-        task.visit_count =
-            min(kDecodeGroupSize, expert_visits - head.first_visit);
-        task.group = group;
-        task.part = part;
-        if (kHasGains<Decoder>) task.gains = gains;
-        announced.ArriveExpecting(sizeof(task.visits));
-        announced.Copy(task.visits, groups.VisitsOf(head), sizeof(task.visits),
-                       CachePolicy(/*read_once=*/false));
-
-        // A task's panels lie in the order in which they are used.
-        const int strip = banded ? part * job.task_bands * kStagePanels : part;
-        const auto* from =
-            half.PanelsOf<Decoder>(head.expert) + strip * half.depth;
-        const int strips =
-            min(job.task_bands * kStagePanels, half.strips - strip);
-        const int repeats = banded ? half.depth : 1;
+                                      TaskEnds ends) {
+  RouteCounters& counters = *job.halves[0].groups.counters;
+  if (ElectLane()) {
+    // The first round finds the ring drained.
+    RingPlace<kStages> place = {.parity = 1};
+    RingPlace<kTaskSlots> slot;
+    int number = blockIdx.x;
 #pragma unroll 1
-        for (int left = banded ? strips : half.depth; left > 0;
-             left -= kStagePanels) {
-          const int panels = min(left, kStagePanels);
-#pragma unroll 1
-          for (int i = 0; i < repeats; ++i, from += panels, place.Advance()) {
-            shared.drained[place.stage].Await(place.parity);
-            Barrier& filled = shared.filled[place.stage];
-            filled.ArriveExpecting(panels * sizeof(*from));
-            filled.Copy(shared.stages[place.stage], from,
-                        panels * sizeof(*from),
-                        CachePolicy(/*read_once=*/true));
-          }
-        }
-      }
-      place.stage = __shfl_sync(kAllLanes, place.stage, n - first);
-      place.parity = __shfl_sync(kAllLanes, place.parity, n - first);
+    for (; number < ends.down; slot.Advance()) {
+      const int ticket = number < gridDim.x ? number - gridDim.x
+                                            : atomicAdd(&counters.tickets, 1);
+      const bool is_down = number >= ends.up;
+      shared.tasks[slot.index].number = number;
+      FetchTask(job.halves[is_down], is_down ? number - ends.up : number,
+                shared, shared.tasks[slot.index], place);
+      number = 2 * gridDim.x + ticket;
     }
+    shared.tasks[slot.index].number = number;
+    shared.tasks[slot.index].announced.Arrive(1);
   }
+  __syncwarp();
   // Any sooner, and the next kernels' weights would queue before these.
   StartNextKernel();
-  ResetIfLast(*groups.counters);
+  ResetIfLast(counters);
 }
 
 // INT4 alone costs too much to decode for a single use.
@@ -213,31 +163,31 @@ struct Inputs {
   }
 };
 
-// Loads a lane's inputs a whole stage before they are needed. The sums of an
-// empty place are never stored, so it loads nothing.
+// Loads a lane's inputs a whole stage before they are needed. Nothing is loaded
+// for an empty place, whose sums are never stored, or past the end of a line,
+// where the scales are zero and earlier columns stand in.
 template <typename Decoder>
 class InputReader {
  public:
-  template <Half kHalf>
-  __device__ __forceinline__ void Aim(const HalfJob& job, const Task& task) {
-    const int visit = Lane() / 4;
-    line_ = job.x + InputOf<kHalf>(task.visits[visit]) * job.x_width +
-            Lane() % 4 * 8;
-    width_ = visit < task.visit_count ? job.x_width : 0;
+  __device__ __forceinline__ InputReader(const HalfJob& job, Half half,
+                                         int first_column)
+      : job_(job), half_(half), first_column_(first_column) {}
+
+  __device__ __forceinline__ void Start(const Task& task) {
+    const Visit& visit = task.visits[Lane() / 4];
+    next_ = (half_ == Half::kUp ? visit.row : visit.term) * job_.x_width +
+            first_column_ + Lane() % 4 * 8;
+    left_ = Lane() / 4 < task.visit_count ? job_.x_width - first_column_ : 0;
   }
 
-  // Past the end of a line of down, where the scales are zero, the panel's
-  // first part stands in.
-  template <Half kHalf>
-  __device__ __forceinline__ void Request(int column) {
-    const Bf16* first = line_ + column;
+  __device__ __forceinline__ void Request(int then_skip) {
+    const Bf16* const first = Pinned(job_.x + next_);
 #pragma unroll
-    for (int i = 0; i < kGroupsOf<Decoder>; ++i) {
-      const bool exists =
-          kHalf == Half::kUp || i * kGroupColumns < width_ - column;
-      LoadAhead(parts_[i], exists ? first + i * kGroupColumns : first,
-                column < width_);
-    }
+    for (int i = 0; i < kGroupsOf<Decoder>; ++i)
+      LoadAhead(parts_[i], first + i * kGroupColumns,
+                i * kGroupColumns < left_);
+    next_ += then_skip;
+    left_ -= then_skip;
   }
 
   __device__ __forceinline__ Inputs<Decoder> Take() const {
@@ -251,14 +201,17 @@ class InputReader {
 
  private:
   uint4 parts_[kGroupsOf<Decoder>] = {};
-  const Bf16* line_;
-  int width_;
+  const HalfJob& job_;
+  const Half half_;
+  const int first_column_;
+  int next_ = 0;
+  int left_ = 0;
 };
 
 template <typename Decoder>
 __device__ __forceinline__ StripSums InTrueUnits(const StripSums& sums,
-                                                 const Task& task) {
-  const auto [even, odd] = kHasGains<Decoder> ? task.gains : float2{1, 1};
+                                                 float2 gains) {
+  const auto [even, odd] = gains;
   const float4 units =
       float4{even, even, odd, odd} *
       (kUndecoded<Decoder> ? Undecoded::kUnit : Decoder::kUnit);
@@ -271,130 +224,91 @@ __device__ __forceinline__ float4* SumsIn(Panel& panel) {
   return reinterpret_cast<float4*>(&panel) + Lane();
 }
 
-// Barriers count lanes. One speaks for a warp that has only read.
-__device__ __forceinline__ void ArriveAsWarp(Barrier& barrier) {
-  __syncwarp();
-  if (Lane() == 0) barrier.Arrive(kWarpSize);
-}
-
-// Waits until the inputs of task n exist. The block had `ups` tasks of up.
-template <Half kHalf, typename Decoder>
-__device__ __forceinline__ void AimAtTask(InputReader<Decoder>& reader,
-                                          const HalfJob& half,
-                                          DecodeShared<Decoder>& shared, int n,
-                                          int ups) {
-  const Task& task = AwaitTask(shared, n);
-  if (kHalf == Half::kDown) AwaitNth(shared.cleared, n - ups);
-  reader.template Aim<kHalf>(half, task);
-}
-
-// In both halves, a task's last stage already loads the next task's inputs.
-// Takes the block's tasks from `first` on, and returns where they ended.
-template <Half kHalf, typename Decoder>
-__device__ __forceinline__ int MultiplyStrips(const HalfJob& half,
-                                              DecodeShared<Decoder>& shared,
-                                              int first, int end, int warp,
-                                              RingPlace& place) {
-  constexpr int kPanelColumns = PanelColumns(Decoder::kFormat);
-  constexpr int kStageColumns = kStagePanels * kPanelColumns;
-  if (TaskNumber(first) >= end) return first;
-  const uint4 zero = shared.zero;
-  const int first_column = warp * kPanelColumns;
-  InputReader<Decoder> reader;
-  AimAtTask<kHalf>(reader, half, shared, first, first);
-  reader.template Request<kHalf>(first_column);
-  int n = first;
-  for (; TaskNumber(n) < end; ++n) {
-    StripSums sums;
-    int column = first_column;
-#pragma unroll 1
-    for (int left = half.x_width; left > 0; place.Advance()) {
-      auto& panel = shared.stages[place.stage][warp];
-      const auto x = reader.Take();
-      const bool exists = first_column < left;
-      left -= kStageColumns;
-      column += kStageColumns;
-      if (left <= 0 && TaskNumber(n + 1) < end) {
-        AimAtTask<kHalf>(reader, half, shared, n + 1, first);
-        column = first_column;
-      }
-      reader.template Request<kHalf>(column);
-      shared.filled[place.stage].Await(place.parity);
-      if (exists) x.Multiply(panel, zero, sums);
-      if (left <= 0) {
-        __syncwarp();
-        SumsIn(panel)[0] = sums.low;
-        SumsIn(panel)[kWarpSize] = sums.high;
-        Nth(shared.summed, n).Arrive(1);
-      } else {
-        ArriveAsWarp(shared.drained[place.stage]);
-      }
-    }
-  }
-  return n;
-}
-
+// Both halves run the same instructions, so that down need not fetch its own.
 template <typename Decoder>
-__device__ __forceinline__ void MultiplyBands(const DecodeJob& job,
-                                              DecodeShared<Decoder>& shared,
-                                              int end, int warp,
-                                              RingPlace place, int ups) {
-  const HalfJob& down = job.down;
-  if (TaskNumber(ups) >= end) return;
+__device__ __forceinline__ void Multiply(const DecodeJob& job,
+                                         DecodeShared<Decoder>& shared,
+                                         TaskEnds ends, int warp) {
+  constexpr int kPanelColumns = PanelColumns(Decoder::kFormat);
   const uint4 zero = shared.zero;
-  InputReader<Decoder> reader;
-  AimAtTask<Half::kDown>(reader, down, shared, ups, ups);
-  reader.template Request<Half::kDown>(0);
-  for (int n = ups; TaskNumber(n) < end; ++n) {
-    const Task& task = shared.tasks[n & (kTaskSlots - 1)];
-    const int first = task.part * job.task_bands * kStagePanels;
-    const int last = min(first + job.task_bands * kStagePanels, down.strips);
+  RingPlace<kStages> place;
+  RingPlace<kTaskSlots> slot;
 #pragma unroll 1
-    for (int band = first; band < last; band += kStagePanels) {
-      const bool exists = band + warp < last;
-      const bool moves_on =
-          band + kStagePanels >= last && TaskNumber(n + 1) < end;
+  for (int is_down = 0; is_down < 2; ++is_down) {
+    const DecodeHalf& half = job.halves[is_down];
+    const bool banded = half.banded;
+    const int end = is_down ? ends.down : ends.up;
+    const int first_column = banded ? 0 : warp * kPanelColumns;
+    const int stride = (banded ? 1 : kStagePanels) * kPanelColumns;
+    InputReader<Decoder> reader(half, is_down ? Half::kDown : Half::kUp,
+                                first_column);
+    const auto start_task = [&] {
+      Task& task = shared.tasks[slot.index];
+      (is_down ? task.cleared : task.announced).Await(slot.parity);
+      if (task.number >= end) return false;
+      reader.Start(task);
+      return true;
+    };
+
+    bool more = start_task();
+    reader.Request(stride);
+#pragma unroll 1
+    while (more) {
+      Task& task = shared.tasks[slot.index];
+      const float2 gains = half.GainsOf<Decoder>(task.expert);
       StripSums sums;
-      int column = 0;
+      int left = half.x_width;
 #pragma unroll 1
       do {
+        auto& panel = shared.stages[place.index][warp];
         const auto x = reader.Take();
-        column += kGroupsOf<Decoder> * kGroupColumns;
-        if (column >= down.x_width) {
-          column = 0;
-          if (moves_on)
-            AimAtTask<Half::kDown>(reader, down, shared, n + 1, ups);
+        const bool exists = first_column < left;
+        left -= stride;
+        if (left <= 0) {
+          slot.Advance();
+          more = start_task();
         }
-        reader.template Request<Half::kDown>(column);
-        shared.filled[place.stage].Await(place.parity);
-        if (exists) x.Multiply(shared.stages[place.stage][warp], zero, sums);
-        ArriveAsWarp(shared.drained[place.stage]);
+        reader.Request(stride);
+        shared.filled[place.index].Await(place.parity);
+        if (exists) x.Multiply(panel, zero, sums);
+        if (left > 0 || banded) {
+          shared.drained[place.index].Arrive(1);
+        } else {
+          __syncwarp();
+          SumsIn(panel)[0] = sums.low;
+          SumsIn(panel)[kWarpSize] = sums.high;
+          task.summed.Arrive(1);
+        }
         place.Advance();
-      } while (column > 0);
-      if (exists)
-        StoreStrip<Half::kDown>(down, task.visits, task.visit_count,
-                                band + warp, InTrueUnits<Decoder>(sums, task));
+      } while (left > 0);
+      if (const int strip = task.first_strip + warp;
+          banded && strip < half.strips) {
+        StoreStrip<Half::kDown>(job.halves[1], task.visits, task.visit_count,
+                                strip, InTrueUnits<Decoder>(sums, gains));
+      }
     }
   }
 }
 
-// Adds up and stores task n, whose sums the warps leave in `stage`.
+// Adds up and stores a task, whose sums the warps leave in `stage`.
 template <Half kHalf, typename Decoder>
 __device__ __forceinline__ void FinishStrip(const HalfJob& half,
                                             DecodeShared<Decoder>& shared,
-                                            int n, int stage) {
-  const Task& task = AwaitTask(shared, n);
-  AwaitNth(shared.summed, n);
+                                            RingPlace<kTaskSlots> slot,
+                                            int stage) {
+  Task& task = shared.tasks[slot.index];
+  const float2 gains = half.GainsOf<Decoder>(task.expert);
+  task.summed.Await(slot.parity);
   StripSums total;
-#pragma unroll
+#pragma unroll 7
   for (auto& panel : shared.stages[stage]) {
     total = {total.low + SumsIn(panel)[0],
              total.high + SumsIn(panel)[kWarpSize]};
   }
   FenceBeforeBulkCopy();
   shared.drained[stage].Arrive(kStagePanels);
-  StoreStrip<kHalf>(half, task.visits, task.visit_count, task.part,
-                    InTrueUnits<Decoder>(total, task));
+  StoreStrip<kHalf>(half, task.visits, task.visit_count, task.first_strip,
+                    InTrueUnits<Decoder>(total, gains));
   __syncwarp();
 }
 
@@ -402,31 +316,40 @@ template <typename Decoder>
 __device__ __forceinline__ void Finish(const DecodeJob& job,
                                        DecodeShared<Decoder>& shared,
                                        TaskEnds ends) {
-  GroupHead* const heads = job.up.groups.heads;
-  int n = 0;
-  int last_stage = -1;
-  for (; TaskNumber(n) < ends.up; ++n) {
-    int32_t* const finished =
-        &heads[AwaitTask(shared, n).group].finished_strips;
-    last_stage += StagesOfStrip(job.up);
-    FinishStrip<Half::kUp>(job.up, shared, n, last_stage % kStages);
-    if (Lane() == 0) Signal(finished);
-  }
-  // The warps want a task's inputs before they end the one before.
-  const int ups = n;
-  const auto clear = [&](int task) {
-    if (Lane() == 0 && TaskNumber(task) < ends.down) {
-      AwaitSignals(&heads[AwaitTask(shared, task).group].finished_strips,
-                   job.up.strips);
-      Nth(shared.cleared, task - ups).Arrive(1);
+  const auto& [up, down] = job.halves;
+  // Returns the task's number.
+  const auto clear = [&](RingPlace<kTaskSlots> slot) {
+    Task& task = shared.tasks[slot.index];
+    task.announced.Await(slot.parity);
+    const int number = task.number;
+    if (Lane() == 0) {
+      if (number >= ends.up && number < ends.down)
+        AwaitSignals(up.groups.finished_strips + task.group, up.strips);
+      task.cleared.Arrive(1);
     }
     __syncwarp();
+    return number;
   };
-  for (clear(n); TaskNumber(n) < ends.down; ++n) {
-    clear(n + 1);
-    if (IsBanded(Decoder::kFormat, job.down.depth)) continue;
-    last_stage += StagesOfStrip(job.down);
-    FinishStrip<Half::kDown>(job.down, shared, n, last_stage % kStages);
+  RingPlace<kTaskSlots> slot;
+  int last_stage = -1;
+  int number = 0;
+#pragma unroll 1
+  for (; (number = clear(slot)) < ends.up; slot.Advance()) {
+    int32_t* const finished =
+        up.groups.finished_strips + shared.tasks[slot.index].group;
+    last_stage += up.stages;
+    FinishStrip<Half::kUp>(up, shared, slot, last_stage % kStages);
+    if (Lane() == 0) Signal(finished);
+  }
+#pragma unroll 1
+  while (number < ends.down) {
+    const RingPlace<kTaskSlots> current = slot;
+    // The warps want a task's inputs before they end the one before.
+    slot.Advance();
+    number = clear(slot);
+    if (IsBanded(Decoder::kFormat, down.depth)) continue;
+    last_stage += down.stages;
+    FinishStrip<Half::kDown>(down, shared, current, last_stage % kStages);
   }
 }
 
@@ -441,56 +364,44 @@ __global__ void __maxnreg__(80)
     shared.drained[threadIdx.x].Init(kStagePanels * kWarpSize);
   }
   if (threadIdx.x < kTaskSlots) {
-    shared.announced[threadIdx.x].Init(1);
-    shared.summed[threadIdx.x].Init(kStagePanels * kWarpSize);
-    shared.cleared[threadIdx.x].Init(1);
+    Task& task = shared.tasks[threadIdx.x];
+    task.announced.Init(1);
+    task.cleared.Init(1);
+    task.summed.Init(kStagePanels * kWarpSize);
   }
   if (threadIdx.x == 0) shared.zero = Undecoded::Offset();
+  const auto& [up, down] = job.halves;
   const int warp = WarpIndex();
-  const int likely_group =
-      Pinned(min(TaskNumber(Lane()) / job.up.strips, job.up.most_groups - 1));
+  const int32_t* visits = Pinned(up.groups.counters->visits + threadIdx.x);
   AwaitEarlierKernels();
 
-  const GroupHead head =
-      warp == kFetcher ? job.up.groups.heads[likely_group] : GroupHead{};
-  const int groups = job.up.groups.counters->groups;
-  const TaskEnds ends = {groups * job.up.strips,
-                         groups * (job.up.strips + job.down_parts)};
   // After this the barriers exist, and the fetcher may reset the counters.
-  if (!__syncthreads_or(groups > 0)) return;
-  if (warp == kFetcher) return Fetch(job, shared, ends, likely_group, head);
+  const int groups = shared.groups.Fill(*visits);
+  const TaskEnds ends = {groups * up.parts.count(),
+                         groups * (up.parts.count() + down.parts.count())};
+  if (warp == kFetcher) return Fetch(job, shared, ends);
   if (warp == kFinisher) return Finish(job, shared, ends);
-  RingPlace place;
-  const int ups =
-      MultiplyStrips<Half::kUp>(job.up, shared, 0, ends.up, warp, place);
-  if constexpr (!IsBanded(Decoder::kFormat, kStagePanels)) {
-    if (!IsBanded(Decoder::kFormat, job.down.depth)) {
-      MultiplyStrips<Half::kDown>(job.down, shared, ups, ends.down, warp,
-                                  place);
-      return;
-    }
-  }
-  MultiplyBands(job, shared, ends.down, warp, place, ups);
+  Multiply(job, shared, ends, warp);
+}
+
+DecodeHalf Cut(const HalfJob& job, bool banded) {
+  return {job, banded, banded ? job.depth : CeilDiv(job.depth, kStagePanels),
+          Parts(banded ? CeilDiv(job.strips, kStagePanels) : job.strips)};
 }
 
 }  // namespace
 
 void DecodeExperts(Queue& queue, const MoeParams& moe,
                    const ExpertGroups& groups, Bf16* activations) {
-  DecodeJob job = {JobOf(Half::kUp, moe, groups, activations),
-                   JobOf(Half::kDown, moe, groups, activations)};
-  const int blocks = queue.gpu().multiprocessors;
-  const int bands = CeilDiv(job.down.strips, kStagePanels);
-  // A task starts by waiting for its inputs, so longer ones are better once
-  // there are plenty.
-  job.task_bands = job.down.most_groups * bands > 4 * blocks ? 2 : 1;
-  job.down_parts = IsBanded(moe.weights.routed.format, job.down.depth)
-                       ? CeilDiv(bands, job.task_bands)
-                       : job.down.strips;
-  WithDecoder(moe.weights.routed.format, [&]<typename Decoder>(Decoder) {
+  const Format format = moe.weights.routed.format;
+  const HalfJob down = JobOf(Half::kDown, moe, groups, activations);
+  const DecodeJob job = {
+      {Cut(JobOf(Half::kUp, moe, groups, activations), /*banded=*/false),
+       Cut(down, IsBanded(format, down.depth))}};
+  WithDecoder(format, [&]<typename Decoder>(Decoder) {
     static_assert(sizeof(DecodeShared<Decoder>) <= kMaxSharedBytes);
     queue.Launch(DecodeExpertsKernel<Decoder>,
-                 {.blocks = dim3(blocks),
+                 {.blocks = dim3(queue.gpu().multiprocessors),
                   .threads = kThreads,
                   .shared_bytes = sizeof(DecodeShared<Decoder>)},
                  job);

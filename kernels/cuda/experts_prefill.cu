@@ -219,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   PrefillShared& shared = *SharedMemory<PrefillShared>();
   for (int i = threadIdx.x; i < kGroupVisits; i += kThreads) {
     const Visit visit =
-        job.groups.VisitsOf({expert, first_visit})[min(i, visits - 1)];
+        job.groups.VisitsOf(expert)[first_visit + min(i, visits - 1)];
     shared.lines[i % kLinesAtOnce][i / kLinesAtOnce] = InputOf<kHalf>(visit);
     shared.terms[i] = visit.term;
     shared.weights[i] = visit.weight;

@@ -19,33 +19,27 @@ struct alignas(16) Visit {
   int32_t unused = 0;  // Padding would be stored byte by byte.
 };
 
+inline constexpr int kMaxTopK = 8;
 inline constexpr int kMaxExperts = 512;
 
 // Zero before routing. Whatever uses the groups leaves them so again.
 struct RouteCounters {
   int32_t visits[kMaxExperts];
-  int32_t groups;
+  int32_t tickets;
   int32_t finished_blocks;
 };
 
-struct alignas(16) GroupHead {
-  int32_t expert = 0;
-  int32_t first_visit = 0;  // Among the expert's.
-  int32_t finished_strips = 0;
-  int32_t unused = 0;
-};
-
 // The batch, regrouped so that each expert's weights are read once for up to
-// `size` rows. The order of the groups, and within them, is arbitrary.
+// `size` rows. The order of an expert's visits is arbitrary.
 struct ExpertGroups {
   RouteCounters* counters = nullptr;
-  GroupHead* heads = nullptr;
-  Visit* visits = nullptr;  // [experts, expert_capacity].
+  int32_t* finished_strips = nullptr;  // By group. Routing clears them.
+  Visit* visits = nullptr;             // [experts, expert_capacity].
   int expert_capacity = 0;  // At least the rows, and a multiple of `size`.
   int size = 0;             // A power of two.
 
-  KDTREE_PORTABLE Visit* VisitsOf(GroupHead head) const {
-    return visits + head.expert * expert_capacity + head.first_visit;
+  KDTREE_PORTABLE Visit* VisitsOf(int expert) const {
+    return visits + expert * expert_capacity;
   }
 };
 
@@ -53,7 +47,7 @@ inline constexpr int kDecodeGroupSize = 8;
 inline constexpr int kPrefillGroupSize = 64;
 
 // The most groups that `visits` can need.
-inline int MaxExpertGroups(int visits, int experts, int size) {
+constexpr int MaxExpertGroups(int visits, int experts, int size) {
   return visits <= experts ? visits : experts + (visits - experts) / size;
 }
 

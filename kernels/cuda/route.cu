@@ -9,8 +9,6 @@
 namespace kdtree::cuda {
 namespace {
 
-constexpr int kMaxTopK = 8;
-
 // Expert e belongs to set e % kMaxTopK, and a lane has so many of one set.
 constexpr int kSetShare = kMaxExperts / kMaxTopK / kWarpSize;
 
@@ -44,6 +42,8 @@ class Router {
   __device__ __forceinline__ void Run() {
     const bool is_padding = job_.moe.batch.rows[row_].is_padding();
     AwaitPreviousKernel();
+    if (const int top_k = job_.moe.weights.top_k; threadIdx.x < top_k)
+      job_.groups.finished_strips[row_ * top_k + lane_] = 0;
     if (is_padding) return Pad();
     PlaceBids();
     __syncthreads();
@@ -161,27 +161,23 @@ class Router {
     }
   }
 
-  // A lane enters one route in its expert's group. The visit that opens a group
-  // also lists it.
+  // A lane enters one route among its expert's visits.
   __device__ __forceinline__ void Enlist() const {
     const MoeWeights& w = job_.moe.weights;
     const ExpertGroups& groups = job_.groups;
     if (lane_ >= w.top_k) return;
     Route route = ranking_.routes[lane_];
-    const GroupHead place = {
-        .expert = route.expert,
-        .first_visit = atomicAdd(&groups.counters->visits[route.expert], 1)};
+    const int place = atomicAdd(&groups.counters->visits[route.expert], 1);
     float total = 1e-20F;
 #pragma unroll
     for (int i = 0; i < kMaxTopK; ++i)
       total += i < w.top_k ? ranking_.routes[i].weight : 0;
     route.weight *= w.normalize ? __fdividef(w.scale, total) : w.scale;
     job_.moe.routes[row_ * w.top_k + lane_] = route;
-    *groups.VisitsOf(place) = {.row = row_,
-                               .term = row_ * (w.top_k + 1) + lane_,
-                               .weight = route.weight};
-    if ((place.first_visit & (groups.size - 1)) == 0)
-      groups.heads[atomicAdd(&groups.counters->groups, 1)] = place;
+    groups.VisitsOf(route.expert)[place] = {
+        .row = row_,
+        .term = row_ * (w.top_k + 1) + lane_,
+        .weight = route.weight};
   }
 
   const RouteJob& job_;

@@ -52,7 +52,7 @@ Workspace::Workspace(const OpLimits& limits, const Gpu& gpu, int ranks,
   mlp_activations = mlp.Take<Bf16>(rows * limits.mlp_width);
   router_logits = mlp.Take<float>(rows * RoundUp(limits.experts, 16));
 
-  groups.heads = mlp.Take<GroupHead>(rows * limits.top_k);
+  groups.finished_strips = mlp.Take<int32_t>(rows * limits.top_k);
   groups.visits = mlp.Take<Visit>(RoundUp<size_t>(rows, kPrefillGroupSize) *
                                   limits.experts);
   expert_activations =
