@@ -24,10 +24,11 @@ void WithLinearKernel(const LinearJob& job, const Gpu& gpu, Launch launch) {
       tiling.grid.read_once = larger.data;
       tiling.grid.read_once_bytes = larger.bytes();
     }
+    tiling.grid.spread = true;
     launch(kernel, tiling);
   };
   // A matrix this small would leave multiprocessors idle, unless its blocks are
-  // given fewer features or fewer rows.
+  // given fewer features.
   const bool small =
       CeilDiv(features, 64) * sliced.slices <= gpu.multiprocessors;
   if (job.rows <= 2)
@@ -36,8 +37,7 @@ void WithLinearKernel(const LinearJob& job, const Gpu& gpu, Launch launch) {
   if (job.rows <= 8)
     return small ? use(NarrowLinear<Lines, 8, 8>{})
                  : use(NarrowLinear<Lines, 16, 8>{});
-  const int rows =
-      job.rows > (small ? 32 : 128) ? CeilDiv(job.rows, 2) : job.rows;
+  const int rows = job.rows > 128 ? CeilDiv(job.rows, 2) : job.rows;
   if (rows <= 16) return use(WideLinear<Lines, 16>{});
   if (rows <= 32) return use(WideLinear<Lines, 32>{});
   if (rows <= 64) return use(WideLinear<Lines, 64>{});

@@ -1,8 +1,25 @@
 #include "kernels/cuda/queue.h"
 
+#include <algorithm>
+
 #include "base/check.h"
 
 namespace kdtree::cuda {
+namespace {
+
+// Blocks are spread by asking for so much shared memory that two do not fit.
+size_t SharedBytesToAsk(const Grid& grid, const Gpu& gpu) {
+  const auto blocks =
+      static_cast<int>(grid.blocks.x * grid.blocks.y * grid.blocks.z);
+  // Clusters leave a few over: an H200 holds 15 of 8 on its 132.
+  const int room =
+      gpu.multiprocessors - (grid.cluster > 2 ? gpu.multiprocessors / 8 : 0);
+  return grid.spread && gpu.overlap && blocks <= room
+             ? std::max(grid.shared_bytes, gpu.shared_bytes / 2)
+             : grid.shared_bytes;
+}
+
+}  // namespace
 
 void Queue::MakeCurrent() {
   thread_local int current = -1;
@@ -19,8 +36,9 @@ void Queue::Launch(const void* kernel, const Grid& grid, void** arguments) {
   Note(cudaFuncSetAttribute(kernel,
                             cudaFuncAttributePreferredSharedMemoryCarveout,
                             cudaSharedmemCarveoutMaxShared));
-  Note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                            kMaxSharedBytes));
+  Note(cudaFuncSetAttribute(
+      kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+      static_cast<int>(std::max(kMaxSharedBytes, gpu_.shared_bytes / 2))));
 
   cudaLaunchAttribute attributes[3] = {};
   unsigned count = 0;
@@ -41,12 +59,13 @@ void Queue::Launch(const void* kernel, const Grid& grid, void** arguments) {
         const_cast<void*>(grid.read_once), grid.read_once_bytes, 1,
         cudaAccessPropertyStreaming, cudaAccessPropertyStreaming};
   }
-  const cudaLaunchConfig_t config = {.gridDim = grid.blocks,
-                                     .blockDim = dim3(grid.threads),
-                                     .dynamicSmemBytes = grid.shared_bytes,
-                                     .stream = stream_,
-                                     .attrs = attributes,
-                                     .numAttrs = count};
+  const cudaLaunchConfig_t config = {
+      .gridDim = grid.blocks,
+      .blockDim = dim3(grid.threads),
+      .dynamicSmemBytes = SharedBytesToAsk(grid, gpu_),
+      .stream = stream_,
+      .attrs = attributes,
+      .numAttrs = count};
   Note(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 

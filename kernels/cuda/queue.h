@@ -16,6 +16,9 @@ struct Grid {
   int threads = 0;
   size_t shared_bytes = 0;
   int cluster = 1;  // Blocks along x; at most 8.
+  // Gives each block a multiprocessor to itself, if there are enough. Beside an
+  // earlier kernel, some would otherwise get two or three, and others none.
+  bool spread = false;
   // Memory that L2 should evict first.
   const void* read_once = nullptr;
   size_t read_once_bytes = 0;
