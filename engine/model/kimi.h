@@ -39,11 +39,11 @@ absl::Status CheckKimiSplit(const TargetConfig& config, Shard shard);
 KimiWeights DescribeKimi(const TargetConfig& config, Shard shard,
                          ManifestWriter& manifest);
 
-// Writes the KV of every row, and leaves its final hidden state in pass.a.x.
-// There is one pass, or there are two halves that take turns; the first must
-// not need the KV of the second. `taps` has one element for each layer, or
-// none. Collective.
+// Writes the KV of every row, and leaves the final hidden states in pass.a.x:
+// the trees', and if `outputs_chunks` the others. There is one pass, or there
+// are two halves that take turns; the first has no trees, and must not need the
+// KV of the second. `taps` has one element for each layer, or none. Collective.
 void RunKimi(std::span<const Pass> passes, const KimiWeights& w, KvPool cache,
-             std::span<const Tap> taps);
+             std::span<const Tap> taps, bool outputs_chunks = false);
 
 }  // namespace kdtree

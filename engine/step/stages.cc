@@ -54,7 +54,7 @@ void Stages::Verify(int tree_rows, bool drafted, const StepPlan& plan,
   const bool has_trees = tree_rows > 0;
   if (has_trees) BuildTrees(streams, drafted);
   const Pass pass = PackRows(streams, tree_rows, drafted, plan);
-  RunTarget(pass, leading_chunks);
+  RunTarget(pass, leading_chunks, /*outputs_chunks=*/!plan.scored.empty());
   if (after_model) after_model();
   if (has_trees) pass.LmHead(layout_.kimi.vocabulary, tree_rows);
   StoreDraftContext(pass);
@@ -86,7 +86,7 @@ void Stages::Choose(const Batch& batch, bool drafted, TokenMasks masks) const {
 void Stages::Rehearse() const {
   const Pass pass = PackRows(StreamsUpTo(1), layout_.op_limits.rows,
                              /*drafted=*/spec_.draft.has_value(), {});
-  RunTarget(pass, /*leading_chunks=*/0);
+  RunTarget(pass, /*leading_chunks=*/0, /*outputs_chunks=*/false);
   StoreDraftContext(pass);
 }
 
@@ -131,9 +131,11 @@ Pass Stages::PackRows(Streams streams, int tree_rows, bool drafted,
   return {ops_, batch, work.activations};
 }
 
-void Stages::RunTarget(const Pass& pass, int leading_chunks) const {
-  const auto run = [this](std::initializer_list<Pass> passes) {
-    RunKimi(passes, layout_.kimi, layout_.state.target_kv, layout_.taps);
+void Stages::RunTarget(const Pass& pass, int leading_chunks,
+                       bool outputs_chunks) const {
+  const auto run = [&](std::initializer_list<Pass> passes) {
+    RunKimi(passes, layout_.kimi, layout_.state.target_kv, layout_.taps,
+            outputs_chunks);
   };
   if (leading_chunks == 0) return run({pass});
   const auto [leader, follower] = Halve(pass.batch, leading_chunks);

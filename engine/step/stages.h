@@ -33,7 +33,7 @@ class Stages {
   // Builds the streams' trees in `tree_rows` rows, and runs them and the chunks
   // of `plan` as far as the trees' logits. Only its chunks tie the work to one
   // plan. The `leading_chunks` are from ArrangeChunks. `after_model` may
-  // enqueue work on the model's output.
+  // enqueue work on the model's output for the chunks that `plan` scores.
   void Verify(int tree_rows, bool drafted, const StepPlan& plan = {},
               int leading_chunks = 0,
               const std::function<void()>& after_model = nullptr) const;
@@ -53,7 +53,8 @@ class Stages {
   const PlanHeader* header() const;
   Pass PackRows(Streams streams, int tree_rows, bool drafted,
                 const StepPlan& plan) const;
-  void RunTarget(const Pass& pass, int leading_chunks) const;
+  void RunTarget(const Pass& pass, int leading_chunks,
+                 bool outputs_chunks) const;
   void StoreDraftContext(const Pass& pass) const;
   void Accept(Streams streams, const Batch& batch, bool drafted) const;
 

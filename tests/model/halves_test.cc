@@ -111,6 +111,25 @@ TEST(HalvesTest, ChangeNoBitOnTheCpu) {
   EXPECT_GT(lagging.lagged(), 0);
 }
 
+// They must run it only where the drafter taps it, as this one does.
+TEST(HalvesTest, ChunksThatSkipTheLastLayerChangeNoBit) {
+  const auto run = [](Backend& backend, bool drafter) {
+    TestModel model = TestModel::Tiny("deep");
+    if (!drafter) model.draft.reset();
+    Harness harness(backend, model, {}, kLimits);
+    harness.FillWorkspace(Harness::kPoison);
+    harness.FillPools(Harness::kPoison);
+    StepPlan plan = MixedPlan(model.target.vocab_size);
+    plan.streams.erase(plan.streams.begin());
+    const std::vector<Choices> emitted = harness.Step(plan);
+    return std::pair(ScoresOf(emitted[0]), ScoresOf(emitted[1]));
+  };
+  const auto want = run(*MakeCpuBackend(), /*drafter=*/true);
+  LaggingCpu lagging;
+  EXPECT_EQ(run(lagging, /*drafter=*/false), want);
+  EXPECT_EQ(run(*MakeCpuBackend(), /*drafter=*/false), want);
+}
+
 double RelativeError(const std::vector<std::byte>& got,
                      const std::vector<std::byte>& want) {
   double errors = 0;

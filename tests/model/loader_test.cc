@@ -252,9 +252,10 @@ TEST_P(WeightsTest, WhenRandomKeepRowsOnTheirOwnExpertsThrough61Layers) {
   std::iota(tokens.begin(), tokens.end(), 0);
   harness.Step({.chunks = {{.tokens = kRows}}, .chunk_tokens = tokens});
 
-  // Independent rows would choose 188 experts, give or take 6.
+  // Independent rows would choose 188 experts, give or take 6. A chunk's rows
+  // skip the last layer's.
   const auto& routes = harness.rank().workspace().activations.routes;
-  for (int layer = 1; layer < config.num_hidden_layers; ++layer) {
+  for (int layer = 1; layer < config.num_hidden_layers - 1; ++layer) {
     std::set<int> experts;
     for (const Route& route : harness.Read(routes[layer], kRows * 8)) {
       experts.insert(route.expert);
