@@ -190,7 +190,9 @@ Checks PromptChecks() {
        [](const Trial& trial) {
          CheckPrompts(trial, {{8, {.chunks = {{0, 400}, {1000, 513}}}},
                               // Three pieces of context.
-                              {1, {{RandomTree(500, 9)}, 3, {{33000, 260}}}}});
+                              {1, {{RandomTree(500, 9)}, 3, {{33000, 260}}}},
+                              // Scores that overflow a first tile's reference.
+                              {1, {.chunks = {{17000, 260}}}, /*scale=*/4}});
        }},
   };
 }

@@ -8,6 +8,7 @@
 #include "kernels/cuda/math.cuh"
 #include "kernels/cuda/mla.h"
 #include "kernels/cuda/mla_cache.cuh"
+#include "kernels/cuda/mla_query.cuh"
 
 namespace kdtree::cuda {
 namespace {
@@ -52,27 +53,6 @@ __device__ void CacheRows(const MlaProjectParams& p, const MlaProjections& in) {
   }
 }
 
-__device__ float QueryInverseRms(const MlaProjectParams& p,
-                                 const MlaProjections& in, int row) {
-  constexpr int kAtOnce = 6;
-  if (p.weights.query_norm == nullptr) return 1;
-  const int rank = p.weights.query_rank();
-  const float* latent = in.down + int64_t{row} * p.weights.down.rows;
-  float squares = 0;
-  for (int first = threadIdx.x % kWarpSize * 4; first < rank;
-       first += kAtOnce * 128) {
-    float4 loaded[kAtOnce] = {};
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * 128 < rank)
-        loaded[i] = Load<float4>(latent + first + i * 128);
-    }
-#pragma unroll
-    for (const float4& values : loaded) squares += SumOfSquares(values);
-  }
-  return InverseRms(WarpSum(squares), rank, kLatentNormEpsilon);
-}
-
 // A warp keeps 16 rows of one head's key_up in registers.
 __device__ void AbsorbQueries(const MlaProjectParams& p,
                               const MlaProjections& in) {
@@ -104,7 +84,7 @@ __device__ void AbsorbQueries(const MlaProjectParams& p,
   for (int first = blockIdx.y * kWarps; first < p.batch.size;
        first += gridDim.y * kWarps) {
     const int row = min(first + warp, p.batch.size - 1);
-    const float inverse_rms = QueryInverseRms(p, in, row);
+    const float inverse_rms = QueryInverseRms(p.weights, in, row);
     if (lane == 0) inverse_rms_by_warp[warp] = inverse_rms;
     const float2 turn = Rotate({1, 0}, p.batch.rows[row].position, turns,
                                p.rotary.amplitude * inverse_rms);

@@ -23,13 +23,18 @@ Batch AbsorbedPart(const Batch& batch);
 inline constexpr int kTileRows = 128;
 inline constexpr int kTileKeys = 64;
 
+// Lines are padded against bank conflicts while they are still in global
+// memory, so that a tile is one bulk copy.
+using HeadLine = Bf16[kHeadDim + 8];
+using RopeLine = Bf16[kRopeDim + 8];
+
 // Some of a context. It is padded with zeros to a multiple of kTileKeys.
 struct Piece {
-  int capacity = 0;         // In tokens.
-  Bf16* latents = nullptr;  // [capacity, kLatentDim].
-  Bf16* rotated = nullptr;  // [capacity, kRopeDim]: the end of every key.
-  Bf16* keys = nullptr;     // [capacity, heads, kHeadDim].
-  Bf16* values = nullptr;   // The same.
+  int capacity = 0;             // In tokens.
+  Bf16* latents = nullptr;      // [capacity, kLatentDim].
+  RopeLine* rotated = nullptr;  // [capacity]: the end of every key.
+  HeadLine* keys = nullptr;     // [heads, capacity].
+  HeadLine* values = nullptr;   // The same.
 };
 
 // What a chunk's rows have gathered so far. A chunk with too few rows to fill
@@ -68,7 +73,7 @@ struct PieceJob {
   int rows = 0;
   int heads = 0;
   int position = 0;  // Of the first row.
-  float scale = 0;
+  float scale = 0;   // To scores in base 2.
   Piece piece;
   int begin = 0;  // The positions that the piece holds.
   int end = 0;

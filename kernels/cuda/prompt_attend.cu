@@ -1,10 +1,13 @@
 // Causal attention of a chunk's rows over one piece of expanded keys and
 // values. A block takes 128 rows of one head, and a warp 32 of them, so that
 // whatever it reads from shared memory serves two products.
+//
+// Weights are floats, so any reference near a row's largest score serves its
+// softmax. A block takes those of its first tile, and looks no further. If a
+// later score overflows them, it starts again and follows every tile.
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "kernels/cuda/math.cuh"
 #include "kernels/cuda/prompt.h"
@@ -17,44 +20,27 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kWarpRows = kTileRows / kWarps;
 constexpr int kBands = kWarpRows / 16;  // A band is the rows of one Mma.
 constexpr int kResident = 2;
+constexpr int kQuerySteps = kQueryDim / 16;
 
 // Below any score, but finite: a row may see nothing of its split.
 constexpr float kNoScore = -1e30F;
 
-// A row's sums are rescaled only if a score passes their reference by this
-// much, in base 2. After the first tiles that is rare.
-constexpr float kHeadroom = 8;
+// Of a row's weights. It leaves room for the values that they multiply.
+constexpr float kLargestSum = 0x1p80F;
 
-// Lines are padded against bank conflicts. Values arrive while the keys are
-// used, and the next keys while the values are.
+// Values arrive while the keys are used, and the next keys while the values
+// are.
 struct AttendShared {
-  Bf16 queries[kTileRows][kQueryDim + 8];
-  Bf16 keys[kTileKeys][kQueryDim + 8];
-  Bf16 values[kTileKeys][kHeadDim + 8];
+  uint4 queries[kWarps][kBands][kQuerySteps][kWarpSize];  // As Mma operands.
+  HeadLine keys[kTileKeys];
+  RopeLine rotated[kTileKeys];
+  HeadLine values[kTileKeys];
+  Barrier keys_landed;
+  Barrier values_landed;
 };
 
-// Starts to copy kColumns of each line. Lines from `lines` on repeat the last.
-template <int kColumns, int kLines, int kPitch>
-__device__ __forceinline__ void FetchLines(Bf16 (&to)[kLines][kPitch],
-                                           int to_column, const Bf16* from,
-                                           int stride, int lines = kLines) {
-  constexpr int kAtOnce = kThreads / 8;
-  const int first = threadIdx.x / 8;
-  const int column = threadIdx.x % 8 * 8;
-  // Pinned, or the address of every line would stay in a register of its own.
-  stride = Pinned(stride);
-#pragma unroll
-  for (int i = 0; i < kLines; i += kAtOnce) {
-    const int line = lines == kLines ? first + i : min(first + i, lines - 1);
-    const Bf16* source = from + (line * stride + column);
-#pragma unroll
-    for (int k = 0; k < kColumns; k += 64)
-      CopyAsync(&to[first + i][to_column + column + k], source + k);
-  }
-}
-
-// Lane 4g + t has the rows g and g + 8 of each band, and of every eight columns
-// those at 2t and 2t + 1.
+// Lane 4g + t has the rows g and g + 8 of each band, and of every eight
+// columns those at 2t and 2t + 1.
 template <int kColumns>
 using Fragments = float4[kBands][kColumns / 8];
 
@@ -65,31 +51,31 @@ __device__ __forceinline__ float2& PairOf(float4& fragment, int half) {
 // Calls `visit(band, half, row)` for each of the lane's rows of the warp's.
 template <typename Visit>
 __device__ __forceinline__ void ForEachRow(Visit visit) {
+  const int first = threadIdx.x % kWarpSize / 4;
 #pragma unroll
-  for (int i = 0; i < 2 * kBands; ++i)
-    visit(i / 2, i % 2, i * 8 + static_cast<int>(threadIdx.x % kWarpSize / 4));
+  for (int i = 0; i < 2 * kBands; ++i) visit(i / 2, i % 2, i * 8 + first);
 }
 
 __device__ __forceinline__ void Score(const AttendShared& shared,
                                       Fragments<kTileKeys>& scores) {
   const int lane = threadIdx.x % kWarpSize;
-  const int row = threadIdx.x / kWarpSize * kWarpRows + lane % 16;
+  const auto* queries = shared.queries[threadIdx.x / kWarpSize];
   const int key = lane / 16 * 8 + lane % 8;
 #pragma unroll
   for (int k = 0; k < kQueryDim; k += 16) {
-    uint4 queries[kBands];
+    uint4 query[kBands];
 #pragma unroll
-    for (int b = 0; b < kBands; ++b)
-      queries[b] =
-          LoadMatrices(&shared.queries[row + b * 16][k + lane / 16 * 8]);
+    for (int b = 0; b < kBands; ++b) query[b] = queries[b][k / 16][lane];
 #pragma unroll
     for (int n = 0; n < kTileKeys / 8; n += 2) {
-      const uint4 keys =
-          LoadMatrices(&shared.keys[key + n * 8][k + lane / 8 % 2 * 8]);
+      const Bf16* line = k < kHeadDim
+                             ? &shared.keys[key + n * 8][k]
+                             : &shared.rotated[key + n * 8][k - kHeadDim];
+      const uint4 keys = LoadMatrices(line + lane / 8 % 2 * 8);
 #pragma unroll
       for (int b = 0; b < kBands; ++b) {
-        Mma(scores[b][n], queries[b], keys.x, keys.y);
-        Mma(scores[b][n + 1], queries[b], keys.z, keys.w);
+        Mma(scores[b][n], query[b], keys.x, keys.y);
+        Mma(scores[b][n + 1], query[b], keys.z, keys.w);
       }
     }
   }
@@ -128,11 +114,32 @@ class WarpSums {
     });
   }
 
+  // Raises each row's reference to the largest of its `scores`.
+  __device__ __forceinline__ void Follow(Fragments<kTileKeys>& scores) {
+    ForEachRow([&](int band, int half, int) {
+      SoftmaxState& state = states_[band][half];
+      float most = -INFINITY;
+#pragma unroll
+      for (float4& fragment : scores[band]) {
+        const float2 pair = PairOf(fragment, half);
+        most = fmaxf(most, fmaxf(pair.x, pair.y));
+      }
+      most = fmaxf(most * job_.scale, state.max);
+      most = fmaxf(most, __shfl_xor_sync(kAllLanes, most, 1));
+      most = fmaxf(most, __shfl_xor_sync(kAllLanes, most, 2));
+      const float decay = QuickExp2(state.max - most);
+      state = {most, state.sum * decay};
+#pragma unroll
+      for (float4& fragment : values_[band]) {
+        float2& pair = PairOf(fragment, half);
+        pair = {pair.x * decay, pair.y * decay};
+      }
+    });
+  }
+
   __device__ __forceinline__ void Add(const AttendShared& shared,
                                       Fragments<kTileKeys>& scores) {
     const int lane = threadIdx.x % kWarpSize;
-    const float scale = job_.scale * kLog2E;
-    MakeRoomFor(scores, scale);
 #pragma unroll
     for (int k = 0; k < kTileKeys / 16; ++k) {
       uint4 weights[kBands];
@@ -141,8 +148,8 @@ class WarpSums {
         const auto weigh = [&](int n, int half) {
           SoftmaxState& state = states_[b][half];
           const float2 pair = PairOf(scores[b][2 * k + n], half);
-          const float x = QuickExp2(fmaf(pair.x, scale, -state.max));
-          const float y = QuickExp2(fmaf(pair.y, scale, -state.max));
+          const float x = QuickExp2(fmaf(pair.x, job_.scale, -state.max));
+          const float y = QuickExp2(fmaf(pair.y, job_.scale, -state.max));
           state.sum += x + y;
           return PackPair(x, y);
         };
@@ -161,6 +168,14 @@ class WarpSums {
     }
   }
 
+  __device__ __forceinline__ bool Overflowed() const {
+    bool any = false;
+    ForEachRow([&](int band, int half, int) {
+      any |= states_[band][half].sum > kLargestSum;
+    });
+    return any;
+  }
+
   __device__ __forceinline__ void Save() {
     ForEachRow([&](int band, int half, int row) {
       SoftmaxState state = states_[band][half];
@@ -175,36 +190,6 @@ class WarpSums {
   }
 
  private:
-  __device__ __forceinline__ void MakeRoomFor(Fragments<kTileKeys>& scores,
-                                              float scale) {
-    float largest[kBands][2];
-    bool cramped = false;
-    ForEachRow([&](int band, int half, int) {
-      float most = -INFINITY;
-#pragma unroll
-      for (float4& fragment : scores[band]) {
-        const float2 pair = PairOf(fragment, half);
-        most = fmaxf(most, fmaxf(pair.x, pair.y));
-      }
-      largest[band][half] = most * scale;
-      cramped |= most * scale > states_[band][half].max + kHeadroom;
-    });
-    if (!__any_sync(kAllLanes, cramped)) return;
-    ForEachRow([&](int band, int half, int) {
-      SoftmaxState& state = states_[band][half];
-      float most = fmaxf(largest[band][half], state.max);
-      most = fmaxf(most, __shfl_xor_sync(kAllLanes, most, 1));
-      most = fmaxf(most, __shfl_xor_sync(kAllLanes, most, 2));
-      const float decay = QuickExp2(state.max - most);
-      state = {most, state.sum * decay};
-#pragma unroll
-      for (float4& fragment : values_[band]) {
-        float2& pair = PairOf(fragment, half);
-        pair = {pair.x * decay, pair.y * decay};
-      }
-    });
-  }
-
   __device__ SoftmaxState& StateOf(int row) const {
     return job_.sums.states[first_ + row * job_.heads];
   }
@@ -220,6 +205,26 @@ class WarpSums {
   SoftmaxState states_[kBands][2];  // A lane's `sum` is of its own columns.
 };
 
+// A lane reads back only what it stores here. Rows past the end repeat the
+// last.
+__device__ __forceinline__ void LoadBand(const PieceJob& job, int head,
+                                         int first_row,
+                                         uint4 (&to)[kQuerySteps][kWarpSize]) {
+  const int lane = threadIdx.x % kWarpSize;
+  const auto pair = [&](int half, int column) {
+    const int64_t row = min(first_row + half * 8 + lane / 4, job.rows - 1);
+    return Load<uint32_t>(job.queries + (row * job.heads + head) * kMlaCellDim +
+                          lane % 4 * 2 + column);
+  };
+  uint4 operands[kQuerySteps];
+#pragma unroll
+  for (int k = 0; k < kQueryDim; k += 16)
+    operands[k / 16] = {pair(0, k), pair(1, k), pair(0, k + 8), pair(1, k + 8)};
+#pragma unroll
+  for (int step = 0; step < kQuerySteps; ++step)
+    to[step][lane] = operands[step];
+}
+
 // The tiles of the piece that the rows before `end_row` can see.
 __host__ __device__ int SeenTiles(const PieceJob& job, int end_row) {
   const int end = std::min(job.end, job.position + std::min(end_row, job.rows));
@@ -229,55 +234,67 @@ __host__ __device__ int SeenTiles(const PieceJob& job, int end_row) {
 // The last rows see the most, so their blocks come first.
 __global__ void __launch_bounds__(kThreads, kResident)
     AttendPieceKernel(const __grid_constant__ PieceJob job) {
-  AwaitPreviousKernel();
   AttendShared& shared = *SharedMemory<AttendShared>();
+  const int warp = WarpIndex();
   const int head = blockIdx.x;
   const int split = blockIdx.y;
   const int block_row = (gridDim.z - 1 - blockIdx.z) * kTileRows;
-  const int warp_row = block_row + WarpIndex() * kWarpRows;
+  const int warp_row = block_row + warp * kWarpRows;
   const int seen = SeenTiles(job, block_row + kTileRows);
-  const int first_tile = seen * split / job.splits;
-  const int end_tile = seen * (split + 1) / job.splits;
+  const int begin = seen * split / job.splits * kTileKeys;
+  const int end = seen * (split + 1) / job.splits * kTileKeys;
 
-  const int width = job.heads * kHeadDim;
-  const auto of_head = [&](const Bf16* all, int tile) {
-    return all + (tile * kTileKeys * width + head * kHeadDim);
+  const int of_head = head * job.piece.capacity;
+  const auto fetch_keys = [&](int token) {
+    if (warp != 0 || token == end || !ElectLane()) return;
+    Barrier& landed = shared.keys_landed;
+    landed.ArriveExpecting(sizeof shared.keys + sizeof shared.rotated);
+    landed.Copy(shared.keys, job.piece.keys + (of_head + token),
+                sizeof shared.keys, CachePolicy(/*read_once=*/false));
+    landed.Copy(shared.rotated, job.piece.rotated + token,
+                sizeof shared.rotated, CachePolicy(/*read_once=*/false));
   };
-  const auto fetch_keys = [&](int tile) {
-    if (tile == end_tile) return;
-    FetchLines<kHeadDim>(shared.keys, 0, of_head(job.piece.keys, tile), width);
-    FetchLines<kRopeDim>(shared.keys, kHeadDim,
-                         job.piece.rotated + tile * kTileKeys * kRopeDim,
-                         kRopeDim);
+  const auto fetch_values = [&](int token) {
+    if (warp != 1 || token == end || !ElectLane()) return;
+    Barrier& landed = shared.values_landed;
+    landed.ArriveExpecting(sizeof shared.values);
+    landed.Copy(shared.values, job.piece.values + (of_head + token),
+                sizeof shared.values, CachePolicy(/*read_once=*/false));
   };
-  const auto await = [] {
-    CommitCopies();
-    AwaitCopies<0>();
-    __syncthreads();
-  };
-  if (first_tile < end_tile) {
-    FetchLines<kQueryDim>(
-        shared.queries, 0,
-        job.queries + (int64_t{block_row} * job.heads + head) * kMlaCellDim,
-        job.heads * kMlaCellDim, job.rows - block_row);
+  if (threadIdx.x == 0) {
+    shared.keys_landed.Init(1);
+    shared.values_landed.Init(1);
   }
-  fetch_keys(first_tile);
+  __syncthreads();
+  AwaitPreviousKernel();
 
-  WarpSums sums(job, head, split, warp_row);
-  for (int tile = first_tile; tile < end_tile; ++tile) {
-    await();
-    FetchLines<kHeadDim>(shared.values, 0, of_head(job.piece.values, tile),
-                         width);
-    Fragments<kTileKeys> scores = {};
-    Score(shared, scores);
-    await();
-    fetch_keys(tile + 1);
-    const int last_seen =
-        job.position + warp_row - job.begin - tile * kTileKeys;
-    if (last_seen < kTileKeys - 1) Mask(scores, last_seen);
-    sums.Add(shared, scores);
+  for (int b = 0; b < kBands; ++b) {
+    LoadBand(job, head, warp_row + b * 16, shared.queries[warp][b]);
   }
-  sums.Save();
+  int round = 0;
+  for (bool careful = false;; careful = true) {
+    fetch_keys(begin);
+    fetch_values(begin);
+    WarpSums sums(job, head, split, warp_row);
+#pragma unroll 1
+    for (int token = begin; token < end; token += kTileKeys, round ^= 1) {
+      Fragments<kTileKeys> scores = {};
+      shared.keys_landed.Await(round);
+      Score(shared, scores);
+      __syncthreads();
+      fetch_keys(token + kTileKeys);
+      const int last_seen = job.position + warp_row - job.begin - token;
+      if (last_seen < kTileKeys - 1) Mask(scores, last_seen);
+      if (careful || token == begin) sums.Follow(scores);
+      shared.values_landed.Await(round);
+      sums.Add(shared, scores);
+      __syncthreads();
+      fetch_values(token + kTileKeys);
+    }
+    // Only the vote tells the compiler that the warp does not diverge.
+    if (careful || !__any_sync(kAllLanes, __syncthreads_or(sums.Overflowed())))
+      return sums.Save();
+  }
 }
 
 }  // namespace

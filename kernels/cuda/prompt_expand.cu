@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/math.cuh"
 #include "kernels/cuda/mla_cache.cuh"
+#include "kernels/cuda/mla_query.cuh"
 #include "kernels/cuda/prompt.h"
 
 namespace kdtree::cuda {
@@ -44,14 +45,7 @@ __global__ void RotateQueriesKernel(const __grid_constant__ MlaProjectParams p,
   const int lane = threadIdx.x % kWarpSize;
   const int64_t row = Item();
   if (row >= p.batch.size) return;
-  const int rank = p.weights.query_up.cols;  // 0 with a single q_proj.
-  const float* latent = in.down + row * p.weights.down.rows;
-  float squares = 0;
-#pragma unroll 4
-  for (int i = lane * 4; i < rank; i += kWarpSize * 4)
-    squares += SumOfSquares(Load<float4>(latent + i));
-  const float inverse_rms =
-      rank > 0 ? InverseRms(WarpSum(squares), rank, kLatentNormEpsilon) : 1;
+  const float inverse_rms = QueryInverseRms(p.weights, in, row);
 
   const int heads = p.weights.heads;
   const int position = p.batch.rows[row].position;
@@ -121,9 +115,8 @@ __global__ void GatherKernel(const __grid_constant__ MlaAttendParams p,
       const int cell = p.batch.page_table.Cell(slot, position);
       values = LoadMlaValues(p.cache, p.layer, cell, column);
     }
-    Store(column < kLatentDim
-              ? job.piece.latents + Item() * kLatentDim + column
-              : job.piece.rotated + Item() * kRopeDim + column - kLatentDim,
+    Store(column < kLatentDim ? job.piece.latents + Item() * kLatentDim + column
+                              : job.piece.rotated[Item()] + column - kLatentDim,
           values);
   }
 }
@@ -132,19 +125,21 @@ void Expand(Queue& queue, const Blas& blas, const MlaAttendParams& p, int slot,
             const PieceJob& job) {
   const Piece& piece = job.piece;
   const int tokens = PaddedTokens(job);
-  const int width = p.heads * kHeadDim;
   queue.Launch(GatherKernel, WarpPerItem(tokens), p, slot, job);
-  const float one = 1;
-  const float zero = 0;
-  const cublasStatus_t status = cublasGemmStridedBatchedEx(
-      blas.handle, CUBLAS_OP_N, CUBLAS_OP_N, kHeadDim, tokens, kLatentDim, &one,
-      p.key_up.data, CUDA_R_16BF, kHeadDim, int64_t{kLatentDim} * kHeadDim,
-      piece.latents, CUDA_R_16BF, kLatentDim, /*strideB=*/0, &zero, piece.keys,
-      CUDA_R_16BF, width, kHeadDim, p.heads, CUBLAS_COMPUTE_32F,
-      CUBLAS_GEMM_DEFAULT);
-  if (status != CUBLAS_STATUS_SUCCESS) queue.Note(cudaErrorLaunchFailure);
-  Linear(queue, blas,
-         {piece.latents, tokens, {p.value_up, Rounded(piece.values, width)}});
+  const auto project = [&](Matrix up, cublasOperation_t order, HeadLine* out) {
+    constexpr int64_t kPitch = sizeof(HeadLine) / sizeof(Bf16);
+    const float one = 1;
+    const float zero = 0;
+    const cublasStatus_t status = cublasGemmStridedBatchedEx(
+        blas.handle, order, CUBLAS_OP_N, kHeadDim, tokens, kLatentDim, &one,
+        up.data, CUDA_R_16BF, order == CUBLAS_OP_N ? kHeadDim : kLatentDim,
+        int64_t{kLatentDim} * kHeadDim, piece.latents, CUDA_R_16BF, kLatentDim,
+        /*strideB=*/0, &zero, out, CUDA_R_16BF, kPitch, kPitch * piece.capacity,
+        p.heads, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+    if (status != CUBLAS_STATUS_SUCCESS) queue.Note(cudaErrorLaunchFailure);
+  };
+  project(p.key_up, CUBLAS_OP_N, piece.keys);
+  project(p.value_up, CUBLAS_OP_T, piece.values);
 }
 
 // An item is one head of a row.
@@ -180,7 +175,7 @@ void AttendChunk(Queue& queue, const Blas& blas, GpuCollective* collective,
       .rows = chunk.tokens,
       .heads = p.heads,
       .position = chunk.position,
-      .scale = p.scale,
+      .scale = p.scale * kLog2E,
       .piece = scratch.piece,
       .end = std::min(length, end),
       .sums = scratch.sums};
@@ -215,16 +210,16 @@ PromptScratch PromptScratch::Take(Arena& arena, const OpLimits& limits) {
   const int most = kScratchHeads / std::max(limits.heads, 8);
   const int tokens = RoundUp(std::min(most, limits.context), kTileKeys);
   const int rows = std::max(most, limits.rows);
-  const size_t width = size_t{kHeadDim} * limits.heads;
+  const size_t heads = limits.heads;
   const size_t dealt = limits.kv_ranks > 1 ? size_t{kMlaCellDim} * tokens : 0;
   return {{.capacity = tokens,
            .latents = arena.Take<Bf16>(size_t{kLatentDim} * tokens),
-           .rotated = arena.Take<Bf16>(size_t{kRopeDim} * tokens),
-           .keys = arena.Take<Bf16>(width * tokens),
-           .values = arena.Take<Bf16>(width * tokens)},
+           .rotated = arena.Take<RopeLine>(tokens),
+           .keys = arena.Take<HeadLine>(heads * tokens),
+           .values = arena.Take<HeadLine>(heads * tokens)},
           {.capacity = rows,
-           .values = arena.Take<float>(width * rows),
-           .states = arena.Take<SoftmaxState>(width / kHeadDim * rows)},
+           .values = arena.Take<float>(heads * rows * kHeadDim),
+           .states = arena.Take<SoftmaxState>(heads * rows)},
           arena.Take<Bf16>(dealt / limits.kv_ranks),
           arena.Take<Bf16>(dealt)};
 }

@@ -1,0 +1,33 @@
+// What both forms of attention do to a query.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/math.cuh"
+#include "kernels/cuda/mla.h"
+
+namespace kdtree::cuda {
+
+// The factor that a row of `in.queries` still lacks. A whole warp calls this.
+__device__ inline float QueryInverseRms(const MlaWeights& weights,
+                                        const MlaProjections& in, int row) {
+  constexpr int kAtOnce = 6;
+  if (weights.query_norm == nullptr) return 1;
+  const int rank = weights.query_rank();
+  const float* latent = in.down + int64_t{row} * weights.down.rows;
+  float squares = 0;
+  for (int first = threadIdx.x % kWarpSize * 4; first < rank;
+       first += kAtOnce * 128) {
+    float4 loaded[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * 128 < rank)
+        loaded[i] = Load<float4>(latent + first + i * 128);
+    }
+#pragma unroll
+    for (const float4& values : loaded) squares += SumOfSquares(values);
+  }
+  return InverseRms(WarpSum(squares), rank, kLatentNormEpsilon);
+}
+
+}  // namespace kdtree::cuda
