@@ -111,23 +111,39 @@ TEST(HalvesTest, ChangeNoBitOnTheCpu) {
   EXPECT_GT(lagging.lagged(), 0);
 }
 
-// They must run it only where the drafter taps it, as this one does.
-TEST(HalvesTest, ChunksThatSkipTheLastLayerChangeNoBit) {
-  const auto run = [](Backend& backend, bool drafter) {
-    TestModel model = TestModel::Tiny("deep");
-    if (!drafter) model.draft.reset();
-    Harness harness(backend, model, {}, kLimits);
-    harness.FillWorkspace(Harness::kPoison);
-    harness.FillPools(Harness::kPoison);
-    StepPlan plan = MixedPlan(model.target.vocab_size);
-    plan.streams.erase(plan.streams.begin());
-    const std::vector<Choices> emitted = harness.Step(plan);
-    return std::pair(ScoresOf(emitted[0]), ScoresOf(emitted[1]));
-  };
-  const auto want = run(*MakeCpuBackend(), /*drafter=*/true);
+// The first tokens after two prompts. Their chunks run the last layer only if
+// the drafter taps it.
+auto FirstTokens(Backend& backend, bool taps_last_layer) {
+  TestModel model = TestModel::Example();
+  model.draft->target_layer_ids.back() = model.target.num_hidden_layers - 1;
+  if (!taps_last_layer) model.draft.reset();
+  Harness harness(backend, model, {}, kLimits);
+  harness.FillWorkspace(Harness::kPoison);
+  harness.FillPools(Harness::kPoison);
+  StepPlan plan = MixedPlan(model.target.vocab_size);
+  plan.streams.erase(plan.streams.begin());
+  const std::vector<Choices> emitted = harness.Step(plan);
+  return ScoresOf({emitted[0][0], emitted[1][0]});
+}
+
+TEST(HalvesTest, ChunksThatSkipTheLastLayerChangeNoBitOnTheCpu) {
+  const auto want = FirstTokens(*MakeCpuBackend(), /*taps_last_layer=*/true);
   LaggingCpu lagging;
-  EXPECT_EQ(run(lagging, /*drafter=*/false), want);
-  EXPECT_EQ(run(*MakeCpuBackend(), /*drafter=*/false), want);
+  EXPECT_EQ(FirstTokens(lagging, /*taps_last_layer=*/false), want);
+  EXPECT_EQ(FirstTokens(*MakeCpuBackend(), /*taps_last_layer=*/false), want);
+}
+
+// Alone, the trees' rows take other kernels, which round differently.
+TEST(CudaHalvesTest, ChunksThatSkipTheLastLayerChangeOnlyRounding) {
+  if (!HasNvidiaDriver()) GTEST_SKIP() << "this machine has no NVIDIA driver";
+  const auto want =
+      FirstTokens(*OrDie(MakeCudaBackend()), /*taps_last_layer=*/true);
+  const auto got =
+      FirstTokens(*OrDie(MakeCudaBackend()), /*taps_last_layer=*/false);
+  for (size_t i = 0; i < want.size(); ++i) {
+    EXPECT_EQ(got[i].first, want[i].first);
+    EXPECT_NEAR(got[i].second, want[i].second, 0.05);
+  }
 }
 
 double RelativeError(const std::vector<std::byte>& got,
