@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "kernels/types.h"
 
 namespace kdtree::cuda {
 namespace {
@@ -40,7 +41,7 @@ void Queue::Launch(const void* kernel, const Grid& grid, void** arguments) {
       kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
       static_cast<int>(std::max(kMaxSharedBytes, gpu_.shared_bytes / 2))));
 
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[4] = {};
   unsigned count = 0;
   const auto add = [&](cudaLaunchAttributeID id) -> auto& {
     attributes[count].id = id;
@@ -51,6 +52,13 @@ void Queue::Launch(const void* kernel, const Grid& grid, void** arguments) {
   if (grid.cluster > 1) {
     add(cudaLaunchAttributeClusterDimension).clusterDim = {
         static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.most_resident > 0) {
+    constexpr size_t kReservedBytes = 1024;  // By CUDA, for each block.
+    const size_t bytes =
+        grid.most_resident * (grid.shared_bytes + kReservedBytes);
+    add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
+        std::min<size_t>(CeilDiv(100 * bytes, gpu_.shared_bytes), 100);
   }
   // GPUs limit the size of a policy's window.
   constexpr size_t kLargestWindow = size_t{64} << 20;

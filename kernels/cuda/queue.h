@@ -22,6 +22,9 @@ struct Grid {
   // Memory that L2 should evict first.
   const void* read_once = nullptr;
   size_t read_once_bytes = 0;
+  // If not 0, a multiprocessor keeps shared memory for only so many blocks. The
+  // rest is L1, whose size limits the loads that are under way.
+  int most_resident = 0;
 };
 
 struct Gpu {

@@ -8,10 +8,12 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kBlockColumns = kThreads * 8;
+constexpr int kMostResident = 16;
 
 Grid BlocksAlongRows(int rows, int width) {
   return {.blocks = dim3(rows, CeilDiv(width, kBlockColumns)),
-          .threads = kThreads};
+          .threads = kThreads,
+          .most_resident = rows > kSameBitsRows ? kMostResident : 0};
 }
 
 __global__ void EmbedKernel(EmbedParams p) {
@@ -26,22 +28,12 @@ __global__ void EmbedKernel(EmbedParams p) {
   Store(AsBf16(p.out) + int64_t{blockIdx.x} * p.table.cols + column, values);
 }
 
-// A multiprocessor holds one row at a time. In a prompt, a row of one term is
-// too short to keep memory busy, so each block also asks for a later one's.
-__device__ void PrefetchRow(const AddNormParams& p, int64_t row) {
-  if (row >= p.rows || threadIdx.x != 0) return;
-  PrefetchToL2(AsBf16(p.terms) + row * p.width, p.width * sizeof(Bf16));
-  PrefetchToL2(p.residual + row * p.width, p.width * sizeof(float));
-}
-
 // Bound to one block, or the compiler saves registers by loading the terms one
 // at a time.
 template <int kAtOnce>
 __global__ void __launch_bounds__(kRowThreads, 1)
-    AddNormKernel(AddNormParams p, int resident_rows) {
+    AddNormKernel(AddNormParams p) {
   const Place place(p.width);
-  if (kAtOnce == 1 && p.term_count == 1)
-    PrefetchRow(p, place.row + resident_rows);
   const Bf16* terms =
       Pinned(AsBf16(p.terms) + place.Offset(p.term_count * p.width));
   AddAndNormalize(p, place, [&] {
@@ -78,8 +70,14 @@ __global__ void __launch_bounds__(kRowThreads, 1)
   });
 }
 
+// A prompt's rows take two blocks each, so that a multiprocessor holds several
+// and one loads while another stores.
 Grid GridOf(const Queue& queue, const AddNormParams& params) {
-  return RowGrid(params.rows, params.width, queue.gpu().multiprocessors);
+  if (params.rows <= kSameBitsRows)
+    return RowGrid(params.rows, params.width, queue.gpu().multiprocessors);
+  Grid grid = RowGrid(params.rows, params.width, 2 * params.rows);
+  grid.most_resident = kMostResident;
+  return grid;
 }
 
 }  // namespace
@@ -92,7 +90,7 @@ void Embed(Queue& queue, const EmbedParams& params) {
 void AddNorm(Queue& queue, const AddNormParams& params) {
   queue.Launch(params.term_count == kManyTerms ? AddNormKernel<kManyTerms>
                                                : AddNormKernel<1>,
-               GridOf(queue, params), params, queue.gpu().multiprocessors);
+               GridOf(queue, params), params);
 }
 
 template <typename T>
