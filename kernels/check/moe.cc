@@ -234,6 +234,18 @@ Checks MoeChecks() {
                   kPrefillRows);
          CheckMoe(trial, {.width = 160, .bias_radius = 8}, kPrefillRows);
        }},
+      {"MoeWithUnevenVisitsInPrefill", Size::kSmall,
+       [](const Trial& trial) {
+         // Groups of most sizes, in the kernels for many tiles and for few.
+         for (const int top_k : {8, 4}) {
+           MoeCase c = {.experts = 48, .top_k = top_k, .bias_radius = 0.2F};
+           CheckMoe(trial, c, kPrefillRows);
+           for (const Format format : kOtherFormats) {
+             c.format = format;
+             CheckMoe(trial, c, kPrefillRows);
+           }
+         }
+       }},
       {"Moe", Size::kReal,
        [](const Trial& trial) {
          CheckMoe(trial,

@@ -15,29 +15,29 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kTileVisits = 8;
-constexpr int kTiles = 12;  // Their sums take 192 of a thread's registers.
-constexpr int kGroupVisits = kTiles * kTileVisits;
 constexpr int kStages = 2;
 constexpr int kStepColumns = 128;  // Of the inputs: one or more panels'.
 constexpr int kLinePieces = kStepColumns / 8;  // Of 16 bytes.
+static_assert(kThreads == kTileVisits * kLinePieces);
+
+// The most tiles in a group. The sums of many take 192 of a thread's registers.
+// Few leave room for a third block, which a short prompt needs to keep memory
+// busy.
+constexpr int kManyTiles = 12;
+constexpr int kFewTiles = 6;
 
 // Registers hold two strips' next group only if its weights have four bits.
 template <typename Decoder>
 constexpr int kStripsOfWarp = kGroupsOf<Decoder> == 4 ? 2 : 1;
 
-// The block copies so many lines of inputs at once, and each thread so many.
-constexpr int kLinesAtOnce = kThreads / kLinePieces;
-constexpr int kThreadLines = kGroupVisits / kLinesAtOnce;
-
 // Places past a group's end repeat its last visit. They store what that one
 // does, which is cheaper than asking at every store.
+template <int kTiles>
 struct PrefillShared {
   // A step's columns. Odd visits have each two scale groups swapped, against
   // bank conflicts.
-  uint4 inputs[kStages][kGroupVisits][kLinePieces];
-  int lines[kLinesAtOnce][kThreadLines];
-  int terms[kGroupVisits];
-  float weights[kGroupVisits];
+  uint4 inputs[kStages][kTiles][kTileVisits][kLinePieces];
+  alignas(16) int lines[kTileVisits][RoundUp(kTiles, 4)];  // Of HalfJob::x.
 };
 
 // `first + line * width`, in one instruction.
@@ -48,46 +48,40 @@ __device__ __forceinline__ T* LineOf(T* first, uint32_t line, uint32_t width) {
                                      uint64_t{line} * bytes));
 }
 
-struct Group {
-  int expert = 0;
-  int first_visit = 0;
-  int visits = 0;  // 0 past the last group.
-};
-
-// Each expert's visits are dealt evenly into as few groups as hold them. These
-// are numbered expert by expert, so those that share weights run together.
-__device__ Group FindGroup(const RouteCounters& counters, int index) {
-  constexpr int kLaneExperts = kMaxExperts / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
-  const int32_t* counts = counters.visits + lane * kLaneExperts;
-  int mine = 0;
-#pragma unroll
-  for (int i = 0; i < kLaneExperts; ++i)
-    mine += CeilDiv(counts[i], kGroupVisits);
-  int so_far = mine;
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, so_far, distance);
-    if (lane >= distance) so_far += earlier;
+// Deals each expert's visits evenly into as few groups as hold them, and lists
+// those by falling size, so that the blocks which run together keep step. A
+// thread takes an expert.
+__global__ void __launch_bounds__(kMaxExperts)
+    ListGroupsKernel(ExpertGroups groups, int most_tiles, int most_groups) {
+  int* by_size = SharedMemory<int>();
+  if (threadIdx.x <= most_tiles) by_size[threadIdx.x] = 0;
+  AwaitPreviousKernel();
+  const int expert = threadIdx.x;
+  const int visits = groups.counters->visits[expert];
+  const int tiles = CeilDiv(visits, kTileVisits);
+  const int count = CeilDiv(tiles, most_tiles);
+  const int size = CeilDiv(tiles, max(count, 1));
+  __syncthreads();
+  int place = atomicAdd(&by_size[size], count);
+  __syncthreads();
+  int listed = 0;
+  for (int other = 0; other <= most_tiles; ++other) {
+    listed += by_size[other];
+    if (other > size) place += by_size[other];
   }
-  index -= so_far - mine;
-  Group group;
-  for (int i = 0; index >= 0 && index < mine; ++i) {
-    const int tiles = CeilDiv(counts[i], kTileVisits);
-    const int groups = CeilDiv(tiles, kTiles);
-    if (index < groups) {
-      const int first = tiles * index / groups * kTileVisits;
-      const int end = tiles * (index + 1) / groups * kTileVisits;
-      group = {lane * kLaneExperts + i, first, min(end, counts[i]) - first};
-    }
-    index -= groups;
-    mine -= groups;
+  for (int i = 0; i < count; ++i) {
+    const int first = tiles * i / count * kTileVisits;
+    const int end = min(tiles * (i + 1) / count * kTileVisits, visits);
+    groups.listed[place + i] = {
+        .expert = expert, .first_visit = first, .visits = end - first};
   }
-  return {__reduce_max_sync(kAllLanes, group.expert),
-          __reduce_max_sync(kAllLanes, group.first_visit),
-          __reduce_max_sync(kAllLanes, group.visits)};
+  for (int i = listed + threadIdx.x; i < most_groups; i += blockDim.x)
+    groups.listed[i] = {};
+  groups.counters->visits[expert] = 0;
 }
 
 // Hands the block its inputs, step after step and then from the first again.
+template <Half kHalf, int kTiles>
 class InputRing {
  public:
   __device__ __forceinline__ InputRing(const HalfJob& job, int visits,
@@ -102,37 +96,38 @@ class InputRing {
 
   // Returns the lane's pieces of `step`, for the first tile.
   __device__ __forceinline__ const uint4* Await(int step) {
-    const uint4* line = shared().inputs[stage_][threadIdx.x % kWarpSize / 4];
+    const uint4* line = shared().inputs[stage_][0][threadIdx.x % kWarpSize / 4];
     stage_ ^= 1;
-    if (unread_ > 0) {
+    if (kHalf == Half::kUp || unread_ > 0) {
       AwaitCopies<0>();
       __syncthreads();
-      if (--unread_ > 0) Fetch(step + 1 < steps_ ? step + 1 : 0);
+      if (--unread_ > 0)
+        Fetch(kHalf == Half::kUp || step + 1 < steps_ ? step + 1 : 0);
     }
     return line + threadIdx.x % 4;
   }
 
  private:
-  __device__ static PrefillShared& shared() {
-    return *SharedMemory<PrefillShared>();
+  __device__ static auto& shared() {
+    return *SharedMemory<PrefillShared<kTiles>>();
   }
 
+  // A thread copies one piece of each tile.
   __device__ __forceinline__ void Fetch(int step) {
-    const int first = threadIdx.x / kLinePieces;
+    constexpr int kAskEvery = kTiles / 3;
+    const int visit = threadIdx.x / kLinePieces;
     const int piece = threadIdx.x % kLinePieces;
     const int column = step * kStepColumns + piece * 8;
-    const bool present = column < job_.x_width;
+    const bool present = kHalf == Half::kUp || column < job_.x_width;
     const Bf16* from = Pinned(job_.x + (present ? column : 0));
-    int lines[kThreadLines];
+    int lines[kTiles];
 #pragma unroll
-    for (int i = 0; i < kThreadLines; ++i) lines[i] = shared().lines[first][i];
-    uint4* to = &shared().inputs[stage_][first][piece ^ first % 2 * 4];
+    for (int i = 0; i < kTiles; ++i) lines[i] = shared().lines[visit][i];
 #pragma unroll
-    for (int i = 0; i < kThreadLines; ++i) {
-      const int visit = i * kLinesAtOnce;
-      if (visit > 0 && visit % 32 == 0 && visit >= visits_) break;
-      CopyAsync(to + visit * kLinePieces, LineOf(from, lines[i], job_.x_width),
-                present);
+    for (int i = 0; i < kTiles; ++i) {
+      if (i > 0 && i % kAskEvery == 0 && i * kTileVisits >= visits_) break;
+      CopyAsync(&shared().inputs[stage_][i][visit][piece ^ visit % 2 * 4],
+                LineOf(from, lines[i], job_.x_width), present);
     }
     CommitCopies();
   }
@@ -144,21 +139,23 @@ class InputRing {
   int stage_ = 0;
 };
 
-// Asking costs half as much as a tile does, so it is not done at every one.
+// Asking costs half as much as a tile does, so among many it is not done at
+// every one.
+template <int kTiles>
 __device__ __forceinline__ bool EndsBefore(int tile, int visits) {
-  const bool asks = tile % 2 == 0 || tile == 11;
-  return tile > 0 && asks && tile * kTileVisits >= visits;
+  const bool asks = kTiles == kFewTiles || tile % 2 == 0 || tile + 1 == kTiles;
+  return tile > 1 && asks && tile * kTileVisits >= visits;
 }
 
 // One scale group. `inputs` is the lane's piece for the first tile.
-template <int kWarpStrips>
+template <int kWarpStrips, int kTiles>
 __device__ __forceinline__ void Multiply(
     const GroupOperands (&weights)[kWarpStrips], const uint4* inputs,
     int visits, StripSums (&sums)[kWarpStrips][kTiles]) {
   uint4 next = LoadSharedAhead(inputs);
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    if (EndsBefore(tile, visits)) break;
+    if (EndsBefore<kTiles>(tile, visits)) break;
     const uint4 x = next;
     if (tile + 1 < kTiles)
       next = LoadSharedAhead(inputs + (tile + 1) * kTileVisits * kLinePieces);
@@ -169,20 +166,27 @@ __device__ __forceinline__ void Multiply(
 
 // The activations take up the `unit` of both halves, which saves the terms a
 // multiplication each.
-template <Half kHalf, int kWarpStrips>
+template <typename Decoder, Half kHalf, int kWarpStrips, int kTiles>
 __device__ __forceinline__ void StoreSums(
-    const HalfJob& job, int visits, int first_strip, float unit, float2 gains,
+    const HalfJob& job, const PrefillGroup& group, int first_strip,
     const StripSums (&sums)[kWarpStrips][kTiles]) {
   constexpr int kStripOutputs = kPanelFeatures / (kHalf == Half::kUp ? 2 : 1);
-  const PrefillShared& shared = *SharedMemory<PrefillShared>();
+  const Visit* visits = job.groups.VisitsOf(group.expert) + group.first_visit;
+  const float2 gains = job.GainsOf<Decoder>(group.expert);
   const int lane = threadIdx.x % kWarpSize;
   Bf16* first = Pinned(job.out + first_strip * kStripOutputs +
                        lane / 4 * kStripOutputs / 8);
 #pragma unroll
   for (int i = 0; i < 2 * kTiles; ++i) {
-    if (i % 2 == 0 && EndsBefore(i / 2, visits)) break;
-    const int visit = i / 2 * kTileVisits + lane % 4 * 2 + i % 2;
-    Bf16* out = LineOf(first, shared.terms[visit], job.out_width);
+    if (i % 2 == 0 && EndsBefore<kTiles>(i / 2, group.visits)) break;
+    const int place = lane % 4 * 2 + i % 2;
+    const Visit* visit =
+        visits + min(i / 2 * kTileVisits + place, group.visits - 1);
+    const int term =
+        kHalf == Half::kUp
+            ? __ldg(&visit->term)
+            : SharedMemory<PrefillShared<kTiles>>()->lines[place][i / 2];
+    Bf16* out = LineOf(first, term, job.out_width);
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s) {
       const auto& [low, high] = sums[s][i / 2];
@@ -191,8 +195,8 @@ __device__ __forceinline__ void StoreSums(
                       : float4{low.y, low.w, high.y, high.w}) *
           float4{gains.x, gains.y, gains.x, gains.y};
       if constexpr (kHalf == Half::kUp) {
-        const auto [gate, up, next_gate, next_up] = values * unit;
-        const float weight = shared.weights[visit] * unit;
+        const auto [gate, up, next_gate, next_up] = values * Decoder::kUnit;
+        const float weight = __ldg(&visit->weight) * Decoder::kUnit;
         Store(out + s * kStripOutputs,
               PackPair(weight * Swiglu(gate, up),
                        weight * Swiglu(next_gate, next_up)));
@@ -203,36 +207,24 @@ __device__ __forceinline__ void StoreSums(
   }
 }
 
-// A block makes up to `passes` over the columns, each for kBlockStrips.
-template <typename Decoder, Half kHalf>
-__global__ void __launch_bounds__(kThreads, 2)
-    PrefillExpertsKernel(const __grid_constant__ HalfJob job, int passes) {
+// The block makes up to `passes` over the columns, each for kBlockStrips.
+template <typename Decoder, Half kHalf, int kTiles>
+__device__ __forceinline__ void MultiplyGroup(const HalfJob& job,
+                                              const PrefillGroup& members,
+                                              int passes) {
   constexpr int kWarpStrips = kStripsOfWarp<Decoder>;
   constexpr int kBlockStrips = kWarps * kWarpStrips;
   constexpr int kGroups = kGroupsOf<Decoder>;
   constexpr int kStepPanels = kStepColumns / PanelColumns(Decoder::kFormat);
   const auto load = [](const uint4* codes) { return LoadWeights(codes); };
-  AwaitPreviousKernel();
-  const auto [expert, first_visit, visits] =
-      FindGroup(*job.groups.counters, blockIdx.y);
-  if (visits == 0) return;
-  PrefillShared& shared = *SharedMemory<PrefillShared>();
-  for (int i = threadIdx.x; i < kGroupVisits; i += kThreads) {
-    const Visit visit =
-        job.groups.VisitsOf(expert)[first_visit + min(i, visits - 1)];
-    shared.lines[i % kLinesAtOnce][i / kLinesAtOnce] = InputOf<kHalf>(visit);
-    shared.terms[i] = visit.term;
-    shared.weights[i] = visit.weight;
-  }
-  __syncthreads();
-
   const int block_strip = blockIdx.x * passes * kBlockStrips;
-  passes = min(passes, CeilDiv(job.strips - block_strip, kBlockStrips));
+  if (kHalf == Half::kDown)
+    passes = min(passes, CeilDiv(job.strips - block_strip, kBlockStrips));
   int strip = block_strip + WarpIndex() * kWarpStrips;
   // Strips come in pairs, whose panels are always this far apart.
   const int apart = kHalf == Half::kUp ? job.depth : 1;
-  const auto panels_at = [&, all = job.PanelsOf<Decoder>(expert)](int strip,
-                                                                  int panel) {
+  const auto panels_at = [&, all = job.PanelsOf<Decoder>(members.expert)](
+                             int strip, int panel) {
     if (panel == job.depth) panel = 0, strip += kBlockStrips;
     return all + PanelIndex<Decoder::kFormat, kHalf>(
                      min(strip, job.strips - kWarpStrips), panel, job.strips,
@@ -243,14 +235,16 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
   for (int s = 0; s < kWarpStrips; ++s)
     packed[s] = Decoder::Fetch(panels[s * apart], 0, load);
-  InputRing ring(job, visits, passes);
+  InputRing<kHalf, kTiles> ring(job, members.visits, passes);
   for (; passes > 0; --passes, strip += kBlockStrips) {
     StripSums sums[kWarpStrips][kTiles];
     const uint4* inputs = nullptr;
     for (int panel = 0; panel < job.depth; ++panel) {
       if (panel % kStepPanels == 0) inputs = ring.Await(panel / kStepPanels);
-      const auto* later = panels_at(strip, panel + 1);
-      if (threadIdx.x % kWarpSize == 0) {
+      // Down's panels follow up's, so there is always another.
+      const auto* later =
+          kHalf == Half::kUp ? panels + 1 : panels_at(strip, panel + 1);
+      if (ElectLane()) {
         if (kHalf == Half::kDown) {
           PrefetchToL2(later, kWarpStrips * sizeof(*later));
         } else {
@@ -269,45 +263,94 @@ __global__ void __launch_bounds__(kThreads, 2)
               Decoder::Fetch(panels[s * apart], (group + 1) % kGroups, load);
         }
         const int place = panel % kStepPanels * kGroups + group;
-        Multiply(weights, inputs + (place ^ threadIdx.x / 4 % 2) * 4, visits,
-                 sums);
+        Multiply(weights, inputs + (place ^ threadIdx.x / 4 % 2) * 4,
+                 members.visits, sums);
       }
     }
     if (strip < job.strips)
-      StoreSums<kHalf>(job, visits, strip, Decoder::kUnit,
-                       job.GainsOf<Decoder>(expert), sums);
+      StoreSums<Decoder, kHalf>(job, members, strip, sums);
   }
 }
 
-template <typename Decoder, Half kHalf>
-void LaunchHalf(Queue& queue, const MoeParams& moe, const ExpertGroups& groups,
-                Bf16* activations) {
+// A block of down waits only for its own group's `up_blocks`, which have all
+// started by then. So it fills the room that the last of them leave. The last
+// blocks wait for all of up, on behalf of the kernels that follow.
+template <typename Decoder, Half kHalf, int kTiles>
+__global__ void __launch_bounds__(kThreads, kTiles == kManyTiles ? 2 : 3)
+    PrefillExpertsKernel(const __grid_constant__ HalfJob job, int passes,
+                         int up_blocks) {
+  if (kHalf == Half::kUp || blockIdx.y + 1 == gridDim.y) AwaitEarlierKernels();
+  StartNextKernel();
+  PrefillGroup& listed = job.groups.listed[blockIdx.y];
+  // Warp-uniform in the compiler's eyes, so that addresses take no registers.
+  const PrefillGroup group = {
+      .expert = __reduce_max_sync(kAllLanes, listed.expert),
+      .first_visit = __reduce_max_sync(kAllLanes, listed.first_visit),
+      .visits = __reduce_max_sync(kAllLanes, listed.visits)};
+  if (group.visits == 0) return;
+  if (const int i = threadIdx.x; i < kTiles * kTileVisits) {
+    const Visit* visits = job.groups.VisitsOf(group.expert) + group.first_visit;
+    SharedMemory<PrefillShared<kTiles>>()
+        ->lines[i % kTileVisits][i / kTileVisits] =
+        InputOf<kHalf>(visits[min(i, group.visits - 1)]);
+  }
+  // A whole warp waits, for the same reason.
+  if (kHalf == Half::kDown && WarpIndex() == kWarps - 1)
+    AwaitSignals(&listed.finished_blocks, up_blocks);
+  __syncthreads();
+  MultiplyGroup<Decoder, kHalf, kTiles>(job, group,
+                                        kHalf == Half::kUp ? 1 : passes);
+  if (kHalf == Half::kDown) return;
+  __syncthreads();
+  if (threadIdx.x == 0) Signal(&listed.finished_blocks);
+}
+
+template <typename Decoder, int kTiles>
+void LaunchHalves(Queue& queue, const MoeParams& moe,
+                  const ExpertGroups& groups, Bf16* activations) {
   // Panels enough to repay a block's start, and few enough for the blocks to
   // end at about the same time.
   constexpr int kBlockPanels = 16;
-  const HalfJob job = JobOf(kHalf, moe, groups, activations);
-  const int all_passes = CeilDiv(job.strips, kWarps * kStripsOfWarp<Decoder>);
-  const int blocks = CeilDiv(all_passes, CeilDiv(kBlockPanels, job.depth));
+  constexpr int kBlockStrips = kWarps * kStripsOfWarp<Decoder>;
+  const HalfJob up = JobOf(Half::kUp, moe, groups, activations);
+  const HalfJob down = JobOf(Half::kDown, moe, groups, activations);
+  const int up_blocks = CeilDiv(up.strips, kBlockStrips);
+  const int passes = CeilDiv(down.strips, kBlockStrips);
+  const int down_blocks = CeilDiv(passes, CeilDiv(kBlockPanels, down.depth));
   const int most_groups =
       MaxExpertGroups(moe.batch.size * moe.weights.top_k,
-                      moe.weights.routed.experts, kGroupVisits);
-  queue.Launch(PrefillExpertsKernel<Decoder, kHalf>,
-               {.blocks = dim3(blocks, most_groups),
+                      moe.weights.routed.experts, kTiles * kTileVisits);
+  const auto grid = [&](int blocks) {
+    return Grid{.blocks = dim3(blocks, most_groups),
                 .threads = kThreads,
-                .shared_bytes = sizeof(PrefillShared)},
-               job, CeilDiv(all_passes, blocks));
+                .shared_bytes = sizeof(PrefillShared<kTiles>)};
+  };
+  queue.Launch(ListGroupsKernel,
+               {.blocks = dim3(1),
+                .threads = kMaxExperts,
+                .shared_bytes = sizeof(int[kTiles + 1])},
+               groups, kTiles, most_groups);
+  queue.Launch(PrefillExpertsKernel<Decoder, Half::kUp, kTiles>,
+               grid(up_blocks), up, /*passes=*/1, up_blocks);
+  queue.Launch(PrefillExpertsKernel<Decoder, Half::kDown, kTiles>,
+               grid(down_blocks), down, CeilDiv(passes, down_blocks),
+               up_blocks);
 }
 
 }  // namespace
 
 void PrefillExperts(Queue& queue, const MoeParams& moe,
                     const ExpertGroups& groups, Bf16* activations) {
-  WithDecoder(moe.weights.routed.format, [&]<typename Decoder>(Decoder) {
-    LaunchHalf<Decoder, Half::kUp>(queue, moe, groups, activations);
-    LaunchHalf<Decoder, Half::kDown>(queue, moe, groups, activations);
+  // Two blocks fit on sm_120, where each also takes 1 KB for itself.
+  static_assert(2 * sizeof(PrefillShared<kManyTiles>) + 1024 <=
+                kMaxSharedBytes);
+  const ExpertBank& bank = moe.weights.routed;
+  const bool few = moe.batch.size * moe.weights.top_k <=
+                   bank.experts * kFewTiles * kTileVisits * 3 / 4;
+  WithDecoder(bank.format, [&]<typename Decoder>(Decoder) {
+    (few ? LaunchHalves<Decoder, kFewTiles>
+         : LaunchHalves<Decoder, kManyTiles>)(queue, moe, groups, activations);
   });
-  queue.Note(cudaMemsetAsync(groups.counters, 0, sizeof(RouteCounters),
-                             queue.stream()));
 }
 
 }  // namespace kdtree::cuda

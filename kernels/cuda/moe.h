@@ -29,6 +29,14 @@ struct RouteCounters {
   int32_t finished_blocks;
 };
 
+// Some of an expert's visits, which a prompt multiplies together.
+struct alignas(16) PrefillGroup {
+  int32_t expert = 0;
+  int32_t first_visit = 0;
+  int32_t visits = 0;           // 0 past the last group.
+  int32_t finished_blocks = 0;  // Of the first half.
+};
+
 // The batch, regrouped so that each expert's weights are read once for up to
 // `size` rows. The order of an expert's visits is arbitrary.
 struct ExpertGroups {
@@ -37,6 +45,7 @@ struct ExpertGroups {
   Visit* visits = nullptr;             // [experts, expert_capacity].
   int expert_capacity = 0;  // At least the rows, and a multiple of `size`.
   int size = 0;             // A power of two.
+  PrefillGroup* listed = nullptr;  // Used within PrefillExperts.
 
   KDTREE_PORTABLE Visit* VisitsOf(int expert) const {
     return visits + expert * expert_capacity;

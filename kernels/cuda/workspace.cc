@@ -55,6 +55,7 @@ Workspace::Workspace(const OpLimits& limits, const Gpu& gpu, int ranks,
   groups.finished_strips = mlp.Take<int32_t>(rows * limits.top_k);
   groups.visits = mlp.Take<Visit>(RoundUp<size_t>(rows, kPrefillGroupSize) *
                                   limits.experts);
+  groups.listed = mlp.Take<PrefillGroup>(rows * limits.top_k);
   expert_activations =
       mlp.Take<Bf16>(rows * (limits.top_k + 1) * limits.expert_width);
 
