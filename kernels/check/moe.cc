@@ -264,7 +264,7 @@ Checks MoeChecks() {
          for (const Format format : kOtherFormats) {
            CheckMoe(trial,
                     {.width = 96, .format = format, .shared_format = format},
-                    {300, 17, 1});
+                    {300, 70, 17, 1});
          }
        }},
       {"MoeWithWideExperts", Size::kSmall,

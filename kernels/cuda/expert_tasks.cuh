@@ -1,6 +1,6 @@
 // How the blocks of the decode kernel for experts share out its work.
 //
-// A group is up to kDecodeGroupSize visits to one expert. Each group has some
+// A group is up to 8 or 16 visits to one expert. Each group has some
 // tasks of up and some of down. All of up's are numbered before all of down's,
 // and a block takes its tasks in rising order, so none waits for a later one.
 #pragma once
@@ -19,28 +19,28 @@ static_assert(kSameBitsRows <= 256);
 
 // The groups in the order of their experts, so that an expert's second one
 // finds the weights in L2.
+template <int kVisits>
 class GroupList {
  public:
   // The whole block calls this, and thread e has the `visits` to expert e.
   // Returns the number of groups.
   __device__ __forceinline__ int Fill(int visits) {
-    const int lane = threadIdx.x % kWarpSize;
     const int warp = threadIdx.x / kWarpSize;
     int place = 0;
     int in_warp = 0;
     for (int first = 0;
          const uint32_t lanes = __ballot_sync(kAllLanes, first < visits);
-         first += kDecodeGroupSize) {
-      place += __popc(lanes & ((1U << lane) - 1));
+         first += kVisits) {
+      place += __popc(lanes & ((1U << Lane()) - 1));
       in_warp += __popc(lanes);
     }
-    if (lane == 0) by_warp_[warp] = in_warp;
+    if (Lane() == 0) by_warp_[warp] = in_warp;
     __syncthreads();
-    const int of_warp = lane < kWarps ? by_warp_[lane] : 0;
-    place += __reduce_add_sync(kAllLanes, lane < warp ? of_warp : 0);
+    const int of_warp = Lane() < kWarps ? by_warp_[Lane()] : 0;
+    place += __reduce_add_sync(kAllLanes, Lane() < warp ? of_warp : 0);
     const int count = __reduce_add_sync(kAllLanes, of_warp);
 #pragma unroll 1
-    for (int first = 0; first < visits; first += kDecodeGroupSize) {
+    for (int first = 0; first < visits; first += kVisits) {
       groups_[place++] = {static_cast<uint16_t>(threadIdx.x),
                           static_cast<uint8_t>(first),
                           static_cast<uint8_t>(visits - 1)};
@@ -56,8 +56,8 @@ class GroupList {
  private:
   static constexpr int kWarps = kMaxExperts / kWarpSize;
 
-  Group groups_[MaxExpertGroups(kSameBitsRows * kMaxTopK, kMaxExperts,
-                                kDecodeGroupSize)];
+  Group
+      groups_[MaxExpertGroups(kSameBitsRows * kMaxTopK, kMaxExperts, kVisits)];
   int16_t by_warp_[kWarps];
 };
 
@@ -79,8 +79,12 @@ class Parts {
   float inverse_ = 0;
 };
 
+template <int kGroupVisits>
 struct Task {
-  Visit visits[kDecodeGroupSize];
+  static constexpr int kVisits = kGroupVisits;
+  static_assert(kVisits <= kDecodeGroupSize);
+
+  Visit visits[kVisits];
   int number;  // Past the last, the block is done and no other field is set.
   int visit_count;
   int16_t expert;
@@ -105,11 +109,10 @@ struct RingPlace {
 // Leaves the counters at zero for the next layer, once no block needs them. A
 // whole warp calls this.
 __device__ __forceinline__ void ResetIfLast(RouteCounters& counters) {
-  const int lane = threadIdx.x % kWarpSize;
   int finished = 0;
-  if (lane == 0) finished = atomicAdd(&counters.finished_blocks, 1) + 1;
+  if (Lane() == 0) finished = atomicAdd(&counters.finished_blocks, 1) + 1;
   if (__shfl_sync(kAllLanes, finished, 0) != gridDim.x) return;
-  for (int i = lane; i < kMaxExperts; i += kWarpSize) counters.visits[i] = 0;
+  for (int i = Lane(); i < kMaxExperts; i += kWarpSize) counters.visits[i] = 0;
   counters.tickets = 0;
   counters.finished_blocks = 0;
 }

@@ -9,8 +9,7 @@
 //     of its group, from any block, exist.
 // So all blocks must be resident at once.
 
-#include "kernels/cuda/expert_tasks.cuh"
-#include "kernels/cuda/experts.cuh"
+#include "kernels/cuda/expert_warp.cuh"
 
 namespace kdtree::cuda {
 namespace {
@@ -43,29 +42,27 @@ struct TaskEnds {
 template <typename Decoder>
 struct DecodeShared {
   Decoder::Panel stages[kStages][kStagePanels];
-  Task tasks[kTaskSlots];
+  TaskOf<Decoder> tasks[kTaskSlots];
   // Undecoded::Offset. As a constant, each use would copy it to new registers.
   uint4 zero;
   Barrier filled[kStages];
   Barrier drained[kStages];
-  GroupList groups;
+  GroupList<TaskOf<Decoder>::kVisits> groups;
 };
-
-__device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
 
 // Announces a half's `index`-th task, and fetches its panels, which lie in the
 // order in which they are used.
 template <typename Decoder>
 __device__ __forceinline__ void FetchTask(const DecodeHalf& half, int index,
                                           DecodeShared<Decoder>& shared,
-                                          Task& task,
+                                          TaskOf<Decoder>& task,
                                           RingPlace<kStages>& place) {
   const int group_index = half.parts.GroupOf(index);
   const Group group = shared.groups[group_index];
   const int part = index - group_index * half.parts.count();
   const int strip = half.banded ? part * kStagePanels : part;
   task.visit_count =
-      min(kDecodeGroupSize, group.last_visit + 1 - group.first_visit);
+      min(task.kVisits, group.last_visit + 1 - group.first_visit);
   task.expert = group.expert;
   task.group = group_index;
   task.first_strip = strip;
@@ -76,7 +73,7 @@ __device__ __forceinline__ void FetchTask(const DecodeHalf& half, int index,
 
   const auto* from = half.PanelsOf<Decoder>(group.expert) + strip * half.depth;
   const uint64_t policy =
-      CachePolicy(/*read_once=*/group.last_visit < kDecodeGroupSize);
+      CachePolicy(/*read_once=*/group.last_visit < task.kVisits);
 #pragma unroll 1
   for (int i = 0; i < half.stages; ++i, place.Advance()) {
     const int panels =
@@ -122,106 +119,10 @@ __device__ __forceinline__ void Fetch(const DecodeJob& job,
   ResetIfLast(counters);
 }
 
-// INT4 alone costs too much to decode for a single use.
-template <typename Decoder>
-constexpr bool kUndecoded = Decoder::kFormat == Format::kInt4;
-
-// A lane's inputs for one panel, ready to multiply.
-template <typename Decoder>
-struct Inputs {
-  uint4 parts[kGroupsOf<Decoder>];
-
-  __device__ __forceinline__ void Multiply(const Decoder::Panel& panel,
-                                           uint4 zero, StripSums& sums) const {
-#pragma unroll
-    for (int i = 0; i < kGroupsOf<Decoder>; ++i) {
-      if constexpr (kUndecoded<Decoder>) {
-        AddUndecoded(panel, i, zero, sums);
-      } else {
-        const auto load = [](const uint4* codes) { return *codes; };
-        sums.Add(Decoder::Decode(Decoder::Fetch(panel, i, load)), parts[i]);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void AddUndecoded(const Int4Panel& panel, int i,
-                                               uint4 zero,
-                                               StripSums& sums) const {
-    const uint4 x = parts[i];
-    float4 offset = {};
-    Mma(offset, zero, x.x, x.y);
-    Mma(offset, zero, x.z, x.w);
-    StripSums group = {offset, offset};
-    group.Add(Undecoded::Codes(panel.codes[i][Lane()]), x);
-    const float4 scale = UnpackFour(panel.scales[Lane() / 4][i]);
-    const auto add = [](float4& to, float4 from, float even, float odd) {
-      to = {fmaf(from.x, even, to.x), fmaf(from.y, even, to.y),
-            fmaf(from.z, odd, to.z), fmaf(from.w, odd, to.w)};
-    };
-    add(sums.low, group.low, scale.x, scale.y);
-    add(sums.high, group.high, scale.z, scale.w);
-  }
-};
-
-// Loads a lane's inputs a whole stage before they are needed. Nothing is loaded
-// for an empty place, whose sums are never stored, or past the end of a line,
-// where the scales are zero and earlier columns stand in.
-template <typename Decoder>
-class InputReader {
- public:
-  __device__ __forceinline__ InputReader(const HalfJob& job, Half half,
-                                         int first_column)
-      : job_(job), half_(half), first_column_(first_column) {}
-
-  __device__ __forceinline__ void Start(const Task& task) {
-    const Visit& visit = task.visits[Lane() / 4];
-    next_ = (half_ == Half::kUp ? visit.row : visit.term) * job_.x_width +
-            first_column_ + Lane() % 4 * 8;
-    left_ = Lane() / 4 < task.visit_count ? job_.x_width - first_column_ : 0;
-  }
-
-  __device__ __forceinline__ void Request(int then_skip) {
-    const Bf16* const first = Pinned(job_.x + next_);
-#pragma unroll
-    for (int i = 0; i < kGroupsOf<Decoder>; ++i)
-      LoadAhead(parts_[i], first + i * kGroupColumns,
-                i * kGroupColumns < left_);
-    next_ += then_skip;
-    left_ -= then_skip;
-  }
-
-  __device__ __forceinline__ Inputs<Decoder> Take() const {
-    Inputs<Decoder> inputs;
-#pragma unroll
-    for (int i = 0; i < kGroupsOf<Decoder>; ++i)
-      inputs.parts[i] =
-          kUndecoded<Decoder> ? Undecoded::Inputs(parts_[i]) : parts_[i];
-    return inputs;
-  }
-
- private:
-  uint4 parts_[kGroupsOf<Decoder>] = {};
-  const HalfJob& job_;
-  const Half half_;
-  const int first_column_;
-  int next_ = 0;
-  int left_ = 0;
-};
-
-template <typename Decoder>
-__device__ __forceinline__ StripSums InTrueUnits(const StripSums& sums,
-                                                 float2 gains) {
-  const auto [even, odd] = gains;
-  const float4 units =
-      float4{even, even, odd, odd} *
-      (kUndecoded<Decoder> ? Undecoded::kUnit : Decoder::kUnit);
-  return {sums.low * units, sums.high * units};
-}
-
 // A warp leaves its sums of a strip where its last panel was.
 template <typename Panel>
-__device__ __forceinline__ float4* SumsIn(Panel& panel) {
-  return reinterpret_cast<float4*>(&panel) + Lane();
+__device__ __forceinline__ float4* SumsIn(Panel& panel, int tile) {
+  return reinterpret_cast<float4*>(&panel) + tile * 2 * kWarpSize + Lane();
 }
 
 // Both halves run the same instructions, so that down need not fetch its own.
@@ -243,7 +144,7 @@ __device__ __forceinline__ void Multiply(const DecodeJob& job,
     InputReader<Decoder> reader(half, is_down ? Half::kDown : Half::kUp,
                                 first_column);
     const auto start_task = [&] {
-      Task& task = shared.tasks[slot.index];
+      TaskOf<Decoder>& task = shared.tasks[slot.index];
       (is_down ? task.cleared : task.announced).Await(slot.parity);
       if (task.number >= end) return false;
       reader.Start(task);
@@ -254,9 +155,9 @@ __device__ __forceinline__ void Multiply(const DecodeJob& job,
     reader.Request(stride);
 #pragma unroll 1
     while (more) {
-      Task& task = shared.tasks[slot.index];
+      TaskOf<Decoder>& task = shared.tasks[slot.index];
       const float2 gains = half.GainsOf<Decoder>(task.expert);
-      StripSums sums;
+      StripSums sums[kTilesOf<Decoder>];
       int left = half.x_width;
 #pragma unroll 1
       do {
@@ -275,16 +176,22 @@ __device__ __forceinline__ void Multiply(const DecodeJob& job,
           shared.drained[place.index].Arrive(1);
         } else {
           __syncwarp();
-          SumsIn(panel)[0] = sums.low;
-          SumsIn(panel)[kWarpSize] = sums.high;
+
+#pragma unroll
+          for (int tile = 0; tile < kTilesOf<Decoder>; ++tile) {
+            SumsIn(panel, tile)[0] = sums[tile].low;
+            SumsIn(panel, tile)[kWarpSize] = sums[tile].high;
+          }
           task.summed.Arrive(1);
         }
         place.Advance();
       } while (left > 0);
       if (const int strip = task.first_strip + warp;
           banded && strip < half.strips) {
-        StoreStrip<Half::kDown>(job.halves[1], task.visits, task.visit_count,
-                                strip, InTrueUnits<Decoder>(sums, gains));
+#pragma unroll
+        for (int tile = 0; tile < kTilesOf<Decoder>; ++tile)
+          StoreTile<Half::kDown, Decoder>(job.halves[1], task, tile, strip,
+                                          gains, sums[tile]);
       }
     }
   }
@@ -296,19 +203,24 @@ __device__ __forceinline__ void FinishStrip(const HalfJob& half,
                                             DecodeShared<Decoder>& shared,
                                             RingPlace<kTaskSlots> slot,
                                             int stage) {
-  Task& task = shared.tasks[slot.index];
+  TaskOf<Decoder>& task = shared.tasks[slot.index];
   const float2 gains = half.GainsOf<Decoder>(task.expert);
   task.summed.Await(slot.parity);
-  StripSums total;
+  const int last_tile = kTilesOf<Decoder> > 1 ? (task.visit_count - 1) / 8 : 0;
+#pragma unroll 1
+  for (int tile = 0; tile <= last_tile; ++tile) {
+    StripSums total;
 #pragma unroll 7
-  for (auto& panel : shared.stages[stage]) {
-    total = {total.low + SumsIn(panel)[0],
-             total.high + SumsIn(panel)[kWarpSize]};
+    for (auto& panel : shared.stages[stage]) {
+      total = {total.low + SumsIn(panel, tile)[0],
+               total.high + SumsIn(panel, tile)[kWarpSize]};
+    }
+    if (tile == last_tile) {
+      FenceBeforeBulkCopy();
+      shared.drained[stage].Arrive(kStagePanels);
+    }
+    StoreTile<kHalf, Decoder>(half, task, tile, task.first_strip, gains, total);
   }
-  FenceBeforeBulkCopy();
-  shared.drained[stage].Arrive(kStagePanels);
-  StoreStrip<kHalf>(half, task.visits, task.visit_count, task.first_strip,
-                    InTrueUnits<Decoder>(total, gains));
   __syncwarp();
 }
 
@@ -319,7 +231,7 @@ __device__ __forceinline__ void Finish(const DecodeJob& job,
   const auto& [up, down] = job.halves;
   // Returns the task's number.
   const auto clear = [&](RingPlace<kTaskSlots> slot) {
-    Task& task = shared.tasks[slot.index];
+    TaskOf<Decoder>& task = shared.tasks[slot.index];
     task.announced.Await(slot.parity);
     const int number = task.number;
     if (Lane() == 0) {
@@ -364,7 +276,7 @@ __global__ void __maxnreg__(80)
     shared.drained[threadIdx.x].Init(kStagePanels * kWarpSize);
   }
   if (threadIdx.x < kTaskSlots) {
-    Task& task = shared.tasks[threadIdx.x];
+    TaskOf<Decoder>& task = shared.tasks[threadIdx.x];
     task.announced.Init(1);
     task.cleared.Init(1);
     task.summed.Init(kStagePanels * kWarpSize);

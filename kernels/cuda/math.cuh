@@ -72,6 +72,8 @@ __device__ __forceinline__ void MmaAcross(float4& c, uint4 a, uint4 later_a,
   Mma(c, {a.z, later_a.z, a.w, later_a.w}, b.z, b.w);
 }
 
+__device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
+
 // Warp-uniform in the compiler's eyes too, which keeps branches on it cheap.
 __device__ __forceinline__ int WarpIndex() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);

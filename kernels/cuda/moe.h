@@ -52,7 +52,7 @@ struct ExpertGroups {
   }
 };
 
-inline constexpr int kDecodeGroupSize = 8;
+inline constexpr int kDecodeGroupSize = 16;
 inline constexpr int kPrefillGroupSize = 64;
 
 // The most groups that `visits` can need.

@@ -1,0 +1,128 @@
+// What a warp of the decode kernel for experts does with one panel.
+#pragma once
+
+#include "kernels/cuda/expert_tasks.cuh"
+#include "kernels/cuda/experts.cuh"
+
+namespace kdtree::cuda {
+
+// Tiles of eight visits in a group. A panel of four-bit weights has so many
+// columns that one tile's inputs fill the registers.
+template <typename Decoder>
+inline constexpr int kTilesOf = kGroupsOf<Decoder> < 4 ? 2 : 1;
+
+template <typename Decoder>
+using TaskOf = Task<8 * kTilesOf<Decoder>>;
+
+// INT4 alone costs too much to decode for a single use.
+template <typename Decoder>
+inline constexpr bool kUndecoded = Decoder::kFormat == Format::kInt4;
+
+// A lane's inputs for one panel, ready to multiply.
+template <typename Decoder>
+struct Inputs {
+  uint4 parts[kTilesOf<Decoder>][kGroupsOf<Decoder>];
+
+  __device__ __forceinline__ void Multiply(
+      const Decoder::Panel& panel, uint4 zero,
+      StripSums (&sums)[kTilesOf<Decoder>]) const {
+#pragma unroll
+    for (int i = 0; i < kGroupsOf<Decoder>; ++i) {
+      if constexpr (kUndecoded<Decoder>) {
+        AddUndecoded(panel, i, zero, sums[0]);
+      } else {
+        const auto load = [](const uint4* codes) { return *codes; };
+        const GroupOperands weights =
+            Decoder::Decode(Decoder::Fetch(panel, i, load));
+#pragma unroll
+        for (int tile = 0; tile < kTilesOf<Decoder>; ++tile)
+          sums[tile].Add(weights, parts[tile][i]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void AddUndecoded(const Int4Panel& panel, int i,
+                                               uint4 zero,
+                                               StripSums& sums) const {
+    const uint4 x = parts[0][i];
+    float4 offset = {};
+    Mma(offset, zero, x.x, x.y);
+    Mma(offset, zero, x.z, x.w);
+    StripSums group = {offset, offset};
+    group.Add(Undecoded::Codes(panel.codes[i][Lane()]), x);
+    const float4 scale = UnpackFour(panel.scales[Lane() / 4][i]);
+    const auto add = [](float4& to, float4 from, float even, float odd) {
+      to = {fmaf(from.x, even, to.x), fmaf(from.y, even, to.y),
+            fmaf(from.z, odd, to.z), fmaf(from.w, odd, to.w)};
+    };
+    add(sums.low, group.low, scale.x, scale.y);
+    add(sums.high, group.high, scale.z, scale.w);
+  }
+};
+
+// Loads a lane's inputs a whole stage before they are needed. Nothing is loaded
+// for an empty place, whose sums are never stored, or past the end of a line,
+// where the scales are zero and earlier columns stand in.
+template <typename Decoder>
+class InputReader {
+ public:
+  __device__ __forceinline__ InputReader(const HalfJob& job, Half half,
+                                         int first_column)
+      : job_(job), half_(half), first_column_(first_column) {}
+
+  __device__ __forceinline__ void Start(const TaskOf<Decoder>& task) {
+#pragma unroll
+    for (int tile = 0; tile < kTilesOf<Decoder>; ++tile) {
+      const int place = tile * 8 + Lane() / 4;
+      const Visit& visit = task.visits[place];
+      const uint32_t line = half_ == Half::kUp ? visit.row : visit.term;
+      next_[tile] = line * job_.x_width + first_column_ + Lane() % 4 * 8;
+      left_[tile] = place < task.visit_count ? job_.x_width - first_column_ : 0;
+    }
+  }
+
+  __device__ __forceinline__ void Request(int then_skip) {
+#pragma unroll
+    for (int tile = 0; tile < kTilesOf<Decoder>; ++tile) {
+      const Bf16* const first = Pinned(job_.x + next_[tile]);
+#pragma unroll
+      for (int i = 0; i < kGroupsOf<Decoder>; ++i)
+        LoadAhead(loaded_.parts[tile][i], first + i * kGroupColumns,
+                  i * kGroupColumns < left_[tile]);
+      next_[tile] += then_skip;
+      left_[tile] -= then_skip;
+    }
+  }
+
+  __device__ __forceinline__ Inputs<Decoder> Take() const {
+    Inputs<Decoder> inputs = loaded_;
+    if constexpr (kUndecoded<Decoder>) {
+#pragma unroll
+      for (uint4& part : inputs.parts[0]) part = Undecoded::Inputs(part);
+    }
+    return inputs;
+  }
+
+ private:
+  const HalfJob& job_;
+  const Half half_;
+  const int first_column_;
+  Inputs<Decoder> loaded_ = {};
+  uint32_t next_[kTilesOf<Decoder>] = {};
+  int left_[kTilesOf<Decoder>] = {};
+};
+
+// Stores the sums of one tile of a task's visits.
+template <Half kHalf, typename Decoder>
+__device__ __forceinline__ void StoreTile(const HalfJob& half,
+                                          const TaskOf<Decoder>& task, int tile,
+                                          int strip, float2 gains,
+                                          const StripSums& sums) {
+  const float4 units =
+      float4{gains.x, gains.x, gains.y, gains.y} *
+      (kUndecoded<Decoder> ? Undecoded::kUnit : Decoder::kUnit);
+  StoreStrip<kHalf>(half, task.visits + tile * 8, task.visit_count - tile * 8,
+                    strip, {sums.low * units, sums.high * units});
+}
+
+}  // namespace kdtree::cuda
