@@ -6,8 +6,8 @@ add_subdirectory(step)
 add_subdirectory(schedule)
 
 add_library(kdtree_engine STATIC
-  memory_plan.cc start/agreement.cc start/draft_variants.cc start/dry_run.cc start/model_files.cc
-  start/placement.cc start/self_check.cc start/sizing.cc start/start.cc)
+  start/agreement.cc start/draft_variants.cc start/dry_run.cc start/memory_plan.cc
+  start/model_files.cc start/placement.cc start/self_check.cc start/sizing.cc start/start.cc)
 target_link_libraries(kdtree_engine
   PUBLIC kdtree_check kdtree_step kdtree_text
   PRIVATE kdtree_checkpoint kdtree_cpu kdtree_cuda kdtree_schedule spdlog::spdlog)

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "engine/memory_plan.h"
 #include "engine/options.h"
+#include "engine/start/memory_plan.h"
 #include "kernels/rendezvous.h"
 
 namespace kdtree {

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "engine/memory_plan.h"
 #include "engine/options.h"
+#include "engine/start/memory_plan.h"
 #include "engine/step/spec.h"
 #include "kernels/backend.h"
 

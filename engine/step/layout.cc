@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <initializer_list>
 
-#include "engine/step/wire.h"
+#include "engine/step/packed.h"
 #include "kernels/arena.h"
 #include "kernels/fp8.h"
 

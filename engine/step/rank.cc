@@ -12,8 +12,8 @@
 #include "engine/model/loader.h"
 #include "engine/model/skipped.h"
 #include "engine/step/halves.h"
+#include "engine/step/packed.h"
 #include "engine/step/prompt_scores.h"
-#include "engine/step/wire.h"
 #include "spdlog/spdlog.h"
 
 namespace kdtree {

@@ -4,9 +4,9 @@
 #include <functional>
 
 #include "engine/step/layout.h"
+#include "engine/step/packed.h"
 #include "engine/step/plan.h"
 #include "engine/step/spec.h"
-#include "engine/step/wire.h"
 #include "kernels/backend.h"
 
 namespace kdtree {

@@ -1,4 +1,4 @@
-#include "engine/step/wire.h"
+#include "engine/step/packed.h"
 
 #include <algorithm>
 
