@@ -8,9 +8,6 @@
 namespace kdtree {
 namespace {
 
-// Pages that a step restores, and that it saves for one request. For K2.6 that
-// is 190 MB on each of eight ranks.
-constexpr int kMostMoves = 512;
 constexpr int kLeastRestores = 32;
 
 // For K2.6 that is 7.5 GB/s on each rank, which any x16 link exceeds.
@@ -20,6 +17,7 @@ constexpr double kRestoresPerSecond = 20'000;
 
 KvCache::KvCache(int pages, const CacheOptions& options)
     : share_prefixes_(options.share_prefixes),
+      most_moves_(options.most_moves),
       device_(pages),
       host_(options.host_pages) {}
 
@@ -72,7 +70,7 @@ void KvCache::Publish(Lease& lease, Prefix computed,
 void KvCache::Save(Lease& lease, Prefix computed) {
   std::vector<int32_t>& copies = lease.host_pages_;
   const int end =
-      std::min(lease.cached_, static_cast<int>(copies.size()) + kMostMoves);
+      std::min(lease.cached_, static_cast<int>(copies.size()) + most_moves_);
   while (std::ssize(copies) < end && host_.available() > 0) {
     const int32_t empty = copies.emplace_back(host_.Take());
     copies.back() = host_.Cache(computed, copies);
@@ -86,9 +84,12 @@ void KvCache::Save(Lease& lease, Prefix computed) {
 
 int KvCache::Restore(Lease& lease, StepPlan& plan,
                      std::optional<double> seconds) {
-  const int most = static_cast<int>(
-      std::clamp<double>(seconds ? *seconds * kRestoresPerSecond : kMostMoves,
-                         kLeastRestores, kMostMoves));
+  const int most =
+      seconds
+          ? static_cast<int>(std::min<double>(
+                std::max<double>(*seconds * kRestoresPerSecond, kLeastRestores),
+                most_moves_))
+          : most_moves_;
   const int first = lease.restored_;
   while (lease.restoring() && std::ssize(plan.restores) < most) {
     const int index = lease.restored_++;

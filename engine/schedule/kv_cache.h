@@ -15,6 +15,9 @@ namespace kdtree {
 struct CacheOptions {
   bool share_prefixes = true;
   int host_pages = 0;
+  // Pages that a step restores, and that it saves for one request. For K2.6
+  // that is 190 MB on each of eight ranks.
+  int most_moves = 512;
 };
 
 // The pages of one running request.
@@ -94,6 +97,7 @@ class KvCache {
   void Save(Lease& lease, Prefix computed);
 
   const bool share_prefixes_;
+  const int most_moves_;
   PagePool device_;
   PagePool host_;
   std::vector<PageMove> saves_;

@@ -26,6 +26,7 @@ struct MoeCase {
   Format shared_format = Format::kBf16;
   int groups = 1;
   int top_groups = 1;
+  bool padded = true;  // Some rows are padding.
 };
 
 constexpr float kRoutedScale = 2.827F;
@@ -148,6 +149,11 @@ MoeResult RunMoe(Rig& rig, const MoeWeights& weights, const Real* x,
   return result;
 }
 
+std::vector<Row> RowsOf(const MoeCase& c, int count) {
+  return c.padded ? LooseRows(count, /*context=*/1)
+                  : std::vector<Row>(count, {.token = 0});
+}
+
 void CheckMoe(const Trial& trial, const MoeCase& c,
               const std::vector<int>& row_counts) {
   const std::string subject =
@@ -155,7 +161,7 @@ void CheckMoe(const Trial& trial, const MoeCase& c,
                       c.experts, FormatName(c.format), c.width, c.top_k);
   // Rows with a near tie are drawn again, so that routes must match exactly.
   const Router router(c);
-  const std::vector<Row> all_rows = LooseRows(row_counts[0], /*context=*/1);
+  const std::vector<Row> all_rows = RowsOf(c, row_counts[0]);
   std::vector<float> inputs(all_rows.size() * c.hidden);
   std::vector<int> choices(all_rows.size() * c.top_k, -1);
   const size_t work = size_t{10} * c.experts * c.hidden;
@@ -179,7 +185,7 @@ void CheckMoe(const Trial& trial, const MoeCase& c,
     return [&, weights, x](int rows) -> std::vector<Output> {
       MoeResult got = RunMoe(rig, weights,
                              rig.Advance(x, (row_counts[0] - rows) * c.hidden),
-                             LooseRows(rows, /*context=*/1));
+                             RowsOf(c, rows));
       rig.trial()
           .About(absl::StrFormat("routes of %d rows", rows))
           .Expect(SameBytes(got.experts,
@@ -225,6 +231,14 @@ Checks MoeChecks() {
       {"MoeWithCrowdedExperts", Size::kSmall,
        [](const Trial& trial) {
          CheckMoe(trial, {.bias_radius = 8}, {130, 33, 1});
+         for (const Format format : {Format::kInt4, Format::kFp8}) {
+           CheckMoe(trial,
+                    {.experts = 4,
+                     .bias_radius = 64,
+                     .format = format,
+                     .padded = false},
+                    {kSameBitsRows, 1});
+         }
        }},
       {"MoeInPrefill", Size::kQuick,
        [](const Trial& trial) { CheckMoe(trial, {}, kPrefillRows); }},

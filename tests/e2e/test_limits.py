@@ -5,7 +5,7 @@ import resource
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import grpc
 import pytest
@@ -213,6 +213,46 @@ def test_requests_that_wait_hold_none_of_grpcs_buffers(capped):
         eventually(all_wait)
     assert calls[0].cancel()
     assert {call.code() for call in calls[1:]} == {CODE.OK}
+
+
+@pytest.mark.parametrize(
+    ("size", "most", "far_above"),
+    [(100, 8192, 30_000), (20 * KIB, 256, 5000)],
+    ids=["all", "large"],
+)
+def test_calls_on_one_connection(size, most, far_above, capped):
+    tokenize = Client(capped.address).channel.unary_unary("/kdtree.v1.Inference/Tokenize")
+    asked = message("TokenizeRequest", prompt="a " * (size // 2)).SerializeToString()
+
+    def outcomes(count):
+        calls = [tokenize.future(asked, timeout=120) for _ in range(count)]
+        return {call.code() for call in calls}
+
+    assert outcomes(most) == {CODE.OK}
+    assert outcomes(far_above) - {CODE.RESOURCE_EXHAUSTED} == {CODE.OK}
+
+
+def test_4_3_tokens_held_for_a_stream_that_is_not_read(serve, tmp_path):
+    write_small_models(tmp_path)
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    config["text_config"]["max_position_embeddings"] = 2**17
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    flags = {"device": "cpu", "load_format": "dummy", "kv_cache_tokens": 2**17}
+    flags["max_model_len"] = 2**17
+    with serve(model=tmp_path / "model", **flags) as server:
+        cap_memory(server.process.pid)
+        # Its window stays small.
+        options = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
+        channel = grpc.insecure_channel(server.address, options)
+        stream = channel.unary_stream("/kdtree.v1.Inference/Stream")
+        for tokens, code in ((8192, CODE.OK), (100_000, CODE.RESOURCE_EXHAUSTED)):
+            asked = request("x", max_tokens=tokens, ignore_eos=True, logprobs=20)
+            deltas = stream(asked.SerializeToString(), timeout=120)
+            next(deltas)
+            eventually(lambda: not Metrics(server.http_address)("vllm:num_requests_running"))
+            with suppress(grpc.RpcError):
+                list(deltas)
+            assert deltas.code() == code
 
 
 def test_the_nesting_of_a_schema(capped):

@@ -112,8 +112,10 @@ TEST_P(DealtTest, Scenario3_5_TreesAndTheHostTierChangeNoBit) {
   EXPECT_GT(dealt.speculated.size(), kSteps + 2) << "too few drafts were right";
   EXPECT_EQ(ScoresOf(dealt.speculated), ScoresOf(dealt.plain));
   EXPECT_EQ(ScoresOf(dealt.restored), ScoresOf(dealt.plain));
+  const Answers undealt = OnRanks(/*dealt=*/false);
+  EXPECT_EQ(ScoresOf(undealt.restored), ScoresOf(undealt.plain));
   // As many tokens in as many steps: the acceptance is the same too.
-  const Choices whole = OnRanks(/*dealt=*/false).speculated;
+  const Choices& whole = undealt.speculated;
   ASSERT_EQ(TokensOf(dealt.speculated), TokensOf(whole));
   // Sums in another order turn some of FP8's codes, each by a whole step.
   float error = 0;

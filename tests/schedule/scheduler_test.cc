@@ -338,7 +338,8 @@ TEST(SchedulerTest, RandomTrafficOnATinyPoolGetsBaselineAnswers) {
              .tree_rows = slots * dice.Between(1, 20),
              .accepted = [&] { return dice.Between(0, 9); },
              .cache = {.share_prefixes = !dice.OneIn(5),
-                       .host_pages = dice.OneIn(3) ? 0 : dice.Between(1, 60)},
+                       .host_pages = dice.OneIn(3) ? 0 : dice.Between(1, 60),
+                       .most_moves = dice.OneIn(2) ? dice.Between(1, 3) : 512},
              .prices = {1e-3, dice.OneIn(2) ? 1e-2 : 1e-6, 1e-6, 1e-6},
              .seconds =
                  [&](const StepPlan&) { return dice.Between(0, 400) / 1e3; }});
