@@ -126,9 +126,8 @@ run_tests() {
   done
   start self-check "$build/bin/kdtree-server" --self-check --device cuda
   sanitize memcheck 'Cuda/OpsTest.*:Cuda/SmallShapeTest.*'
-  # Left out: the cases that call cuBLAS, whose own kernels racecheck reports, and those where it
-  # takes for a race that one lane arrives at a barrier for its whole warp.
-  sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*:*LongRows*:*MlaAttend*:*MlaOf*'
+  # Left out: the cases that call cuBLAS, whose own kernels racecheck reports.
+  sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*:*LongRows*:*MlaOf*'
   for job in speculation models answers life server; do e2e $job; done
   finish
   # Up to eight processes that spin would starve the other tests.

@@ -433,7 +433,9 @@ Checks MlaChecks() {
               {"powers of two",
                8,
                {.trees = {Chain(4092), Chain(2044), Chain(1020), Chain(508)}}},
-              {"256 rows", 8, {.trees = Forest(32, 8, 1000, 1)}}});
+              {"256 rows", 8, {.trees = Forest(32, 8, 1000, 1)}},
+              {"large scores", 8, {.trees = Forest(32, 4, 1000, 1)}, 8},
+              {"huge scores", 8, {.trees = Forest(32, 4, 1000, 1)}, 64}});
        }},
   };
 }

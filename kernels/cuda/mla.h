@@ -1,11 +1,12 @@
 // Multi-head latent attention in absorbed form, split along the context.
 //
-// A row's bits must not depend on how it is split. So each tile of 32 tokens is
-// attended on its own, and the tiles' results are added in a fixed order: from
-// left to right within a span, whose ends are at fixed positions, and then
-// kFanIn neighbors at a time, over and over. Results are brought to a common
-// scale by powers of two alone, which is exact. So it does not matter how much
-// of that sum AttendSpans does, and how much it leaves to MergeSpans.
+// A row's bits must not depend on how it is split. So its context is divided
+// into spans, whose ends are at fixed positions. Each span is attended on its
+// own, a tile of 32 tokens at a time, and the spans' results are added kFanIn
+// neighbors at a time, over and over. They are brought to a common scale by
+// powers of two alone, which is exact. So it does not matter whether
+// AttendSpans does the first level of that sum or leaves it to MergeSpans. Its
+// terms and its results are rounded to BF16, as either may be a partial result.
 #pragma once
 
 #include <algorithm>
@@ -29,10 +30,10 @@ void AbsorbAndCache(Queue& queue, const MlaProjectParams& params,
 inline constexpr int kTileTokens = kPageTokens;
 inline constexpr int kFanIn = 4;
 inline constexpr int kItemRows = 8;
-inline constexpr int kMostRowPartials = kFanIn * kFanIn * kFanIn * kFanIn;
+inline constexpr int kMostRowPartials = 320;
 
-// Some rows of one segment, over one piece of their context: a tile, a span or
-// kFanIn spans. Each row leaves a partial result.
+// Some rows of one segment, over one piece of their context: a span or kFanIn
+// spans. Each row leaves a partial result.
 struct alignas(16) AttentionItem {
   int32_t row = 0;
   int32_t rows = 0;  // Up to kItemRows, or half that with several spans.
@@ -54,9 +55,10 @@ struct alignas(16) AttentionItem {
 };
 
 // Where a row's partial results lie.
-struct alignas(8) PartialRange {
+struct alignas(16) PartialRange {
   int32_t first = 0;
   int32_t count = 0;
+  bool single_spans = false;
 };
 
 // A batch's attention, divided into a list of items for each block.
@@ -84,16 +86,16 @@ struct alignas(8) SoftmaxState {
 
 struct Partials {
   // [capacity, heads, kLatentDim], not normalized, in the order of PartialDim.
-  float* latents = nullptr;
+  Bf16* latents = nullptr;
   SoftmaxState* states = nullptr;  // [capacity, heads].
 };
 
-// Which dimension a partial latent has at `index`. Every four are those that
+// Which dimension a partial latent has at `index`. Every eight are those that
 // one thread holds, which depends on the cache's format.
 KDTREE_PORTABLE inline int PartialDim(KvFormat format, unsigned index) {
-  const int thread = index % 32 / 4;
-  const int nth = index % 4;
-  return index / 32 * 32 + (format == KvFormat::kFp8
+  const int thread = index % 64 / 8;
+  const int nth = index % 8;
+  return index / 64 * 64 + (format == KvFormat::kFp8
                                 ? 2 * thread + nth % 2 + nth / 2 * 16
                                 : thread + nth * 8);
 }
@@ -101,7 +103,7 @@ KDTREE_PORTABLE inline int PartialDim(KvFormat format, unsigned index) {
 // The sum of one head's partial results, in the form in which it crosses a
 // link.
 struct alignas(16) FoldedHead {
-  Bf16 latent[kLatentDim];  // As in Partials, but rounded.
+  Bf16 latent[kLatentDim];  // As in Partials.
   SoftmaxState state;
 };
 

@@ -1,9 +1,9 @@
 // Attention over the items of a plan.
 //
-// The phases of a tile are a long chain of dependent instructions. With several
-// rows, which share one pass over the tile, there is work enough in each phase
-// for all warps to take it together. In plain decoding each phase has warps of
-// its own, which pass the tiles on in a relay.
+// The phases of a tile are a long chain of dependent instructions, so warps in
+// different phases work side by side. With several rows, two teams of warps
+// have half of the rows each, and one runs ahead of the other. In plain
+// decoding each phase has warps of its own, which pass the tiles on in a relay.
 
 #include <type_traits>
 
@@ -16,92 +16,154 @@
 namespace kdtree::cuda {
 namespace {
 
-// Returns whether the turn's item has ended.
-template <typename... Phases>
-__device__ __forceinline__ bool EndTurn(const AttendJob& job, const Turn& turn,
-                                        bool has_spans, Phases&... phases) {
-  if (turn.ends_item) {
-    (phases.End(job, turn), ...);
-    return true;
+// Some warps pass it, and others wait until all of those have. One of kCount
+// serves each turn.
+template <int kCount>
+class Gates {
+ public:
+  // All threads call this, and then __syncthreads.
+  __device__ __forceinline__ void Init(int warps) {
+    if (const unsigned i = blockDim.x - 1 - threadIdx.x; i < kCount)
+      barriers_[i].Init(warps * kWarpSize);
   }
-  if (has_spans && turn.ends_span) (phases.EndSpan(), ...);
-  return false;
+  __device__ __forceinline__ void Pass(unsigned turn) {
+    barriers_[turn % kCount].Arrive(1);
+  }
+  __device__ __forceinline__ void Await(unsigned turn) {
+    barriers_[turn % kCount].Await(turn / kCount & 1);
+  }
+
+ private:
+  Barrier barriers_[kCount];
+};
+
+// Returns whether the turn's item has ended too.
+template <bool kSeveralSpans, typename... Phases>
+__device__ __forceinline__ bool EndSpan(const AttendJob& job, const Turn& turn,
+                                        Phases&... phases) {
+  (phases.EndSpan(), ...);
+  if (kSeveralSpans && !turn.ends_item) return false;
+  (phases.End(job, turn), ...);
+  return true;
 }
 
 template <typename Cells>
-class Together {
+class Teams {
  public:
-  static constexpr int kWarps = 8;
-  // Eight rows need 200 for their queries and sums.
+  static constexpr int kTeamWarps = kQuarters;
+  static constexpr int kWarps = 2 * kTeamWarps;
+  // Four rows need 200 for their queries and sums. Near this limit, a little
+  // more makes the compiler load each operand just before its use.
   static constexpr int kRegisters = 255;
   static constexpr int kStages = std::is_same_v<Cells, Fp8Cells> ? 3 : 2;
 
   struct Shared {
     FeedShared<typename Cells::Cell, kStages> feed;
-    ScorePart scores[kItemRows * kQuarters / 2];
-    RowWeights weights[kItemRows];
+    // There is no room for the part of its scores that a warp has made itself.
+    RowShared<kQuarters - 1> rows[2][kTeamWarps];
+    Gates<kStages> freed;  // By the first team.
   };
 
-  __device__ __forceinline__ Together(const AttendJob& job,
-                                      const AttentionItem* list, Shared& shared)
+  __device__ __forceinline__ Teams(const AttendJob& job,
+                                   const AttentionItem* list, Shared& shared)
       : job_(job),
         shared_(shared),
+        rows_(shared.rows[team_]),
         feed_(job.p.batch, job.p.cache.share, job.cells, list, shared.feed) {}
 
   __device__ __forceinline__ void Run() {
+    shared_.freed.Init(kTeamWarps);
     feed_.Start();
     do {
-      TakeAnyItem<kItemRows>();
+      if (turn().rows > kItemRows / 2) {
+        TakeItem<kItemRows / 2>();
+      } else if (turn().rows > team_ * kItemRows / 4) {
+        TakeItem<kItemRows / 4>();
+      } else {
+        OnlyFetch();
+      }
     } while (turn().rows > 0);
   }
 
  private:
   __device__ const Turn& turn() const { return feed_.turn(index_); }
+  __device__ Meeting team() const { return {1 + team_, kTeamWarps}; }
 
-  // Uses the least power of two that covers the item's rows.
-  template <int kRows>
-  __device__ __forceinline__ void TakeAnyItem() {
-    if constexpr (kRows > 1) {
-      if (turn().rows <= kRows / 2) return TakeAnyItem<kRows / 2>();
-    }
-    TakeItem<kRows>();
-  }
-
+  // A team has kRows rows, of which a warp weighs the one `member_ % kRows`.
   template <int kRows>
   __device__ __forceinline__ void TakeItem() {
-    // The most rows leave no shared memory for four parts of the scores, and no
-    // registers for all of a tile's values or for the sums of earlier spans.
-    constexpr bool kCrowded = kRows == kItemRows;
-    constexpr int kParts = kCrowded ? kQuarters / 2 : kQuarters;
-    constexpr int kPasses = kCrowded ? 2 : 1;
-    Scorer<Cells, kRows, kWarps, kParts> scorer(job_.p, turn());
-    Weigher<Cells, kRows, kWarps, kParts> weigher;
-    Mixer<Cells, kRows, kWarps, kPasses> mixer;
+    // The most rows leave no registers for the sums of earlier spans.
+    constexpr bool kSeveralSpans = 2 * kRows < kItemRows;
+    Scorer<Cells, kRows> scorer(job_.p, turn(), team_ * kRows, member_ % kRows);
     if (index_ == 0) feed_.AwaitInputs();
     scorer.LoadQueries();
+    Weigher<Cells, kSeveralSpans> weigher(team_ * kRows + member_ % kRows);
+    Mixer<Cells, kRows, kTeamWarps, kSeveralSpans> mixer(team_ * kRows);
     for (bool ended = false; !ended; ++index_) {
       const auto& tile = feed_.AwaitTile(index_);
-      scorer.Score(tile, shared_.scores);
-      __syncthreads();
-      const bool outgrown = weigher.Weigh(tile, turn(), job_.scale,
-                                          shared_.scores, shared_.weights);
-      mixer.LoadValues(tile, 0);
-      if (threadIdx.x < kWarpSize) feed_.LookAhead(index_);
-      if (__syncthreads_or(outgrown)) mixer.Rescale(shared_.weights);
-      weigher.AddTile();
-      if constexpr (kPasses > 1) {
-        mixer.Mix(0, shared_.weights);
-        mixer.LoadValues(tile, 1);
-        __syncthreads();
-      }
-      mixer.Mix(kPasses - 1, shared_.weights);
-      feed_.template Fetch<kWarps>(index_ + kStages);
-      ended = EndTurn(job_, turn(), !kCrowded, mixer, weigher);
+      const Places own = ShareScores(scorer, tile);
+      weigher.LoadScales(tile);
+      const int visible = turn().visible;
+      team().Join();
+      const bool rescales =
+          weigher.Weigh(visible, job_.scale, &own, rows_[member_]);
+      const auto first_values = mixer.LoadValues(tile, 0);
+      if (team().JoinAndAskAny(rescales)) [[unlikely]]
+        mixer.Rescale(rows_);
+      const auto* next = LocateNext();
+      const bool ends_span = turn().ends_span;
+      mixer.Mix(rows_, [&](int step) {
+        return step == 0 ? first_values : mixer.LoadValues(tile, step);
+      });
+      FreeTile(next);
+      ended = ends_span && EndSpan<kSeveralSpans>(job_, turn(), mixer, weigher);
     }
   }
 
+  // Hands this warp's quarter of the scores to those that weigh them, and
+  // returns its own row's. The parts are placed so that quarters 0 and 1 are
+  // always added first, and so are 2 and 3.
+  template <int kRows>
+  __device__ __forceinline__ Places
+  ShareScores(const Scorer<Cells, kRows>& scorer,
+              const Tile<typename Cells::Cell>& tile) const {
+    Places own;
+    scorer.Score(tile, [&](int nth, int eight, float2 scores) {
+      if (nth == 0) own.eights[eight] = scores;
+      for (int apart = nth; apart < kTeamWarps; apart += kRows) {
+        if (apart == 0) continue;
+        auto& part = rows_[member_ ^ apart].scores[kQuarters - 1 - apart];
+        part[eight][threadIdx.x % kWarpSize] = scores;
+      }
+    });
+    return own;
+  }
+
+  __device__ __forceinline__ void OnlyFetch() {
+    if (index_ == 0) feed_.AwaitInputs();
+    FreeTile(LocateNext());
+    ++index_;
+  }
+
+  __device__ __forceinline__ const Cells::Cell* LocateNext() const {
+    return feed_.template Locate<kTeamWarps>(index_ + kStages);
+  }
+
+  // The second team refills the stage, and so falls behind the first.
+  __device__ __forceinline__ void FreeTile(const Cells::Cell* next) {
+    team().Join();
+    if (team_ == 0) return shared_.freed.Pass(index_);
+    shared_.freed.Await(index_);
+    feed_.template Refill<kTeamWarps>(index_ + kStages, next);
+    if (member_ == 0) feed_.LookAhead(index_);
+    __syncwarp();
+  }
+
+  const int team_ = WarpIndex() / kTeamWarps;
+  const int member_ = WarpIndex() & (kTeamWarps - 1);
   const AttendJob& job_;
   Shared& shared_;
+  RowShared<kQuarters - 1>* const rows_;
   const Feed<typename Cells::Cell, kStages, /*kPlain=*/false> feed_;
   unsigned index_ = 0;  // Of the turn.
 };
@@ -109,34 +171,26 @@ class Together {
 template <typename Cells>
 class Relay {
  public:
-  // In this order.
+  // In this order, with the warp that weighs between the last two.
   static constexpr int kMixWarps = 8;
   static constexpr int kScoreWarps = kQuarters;
-  static constexpr int kWeighWarps = 2;
   static constexpr int kFetchWarps = 2;
-  static constexpr int kWarps =
-      kMixWarps + kScoreWarps + kWeighWarps + kFetchWarps;
+  static constexpr int kWarps = kMixWarps + kScoreWarps + 1 + kFetchWarps;
   // Too many for a second block on a multiprocessor, which would leave another
-  // idle, and few enough to start beside the previous kernel.
+  // idle, and few enough to run beside the previous kernel or the next.
   static constexpr int kRegisters = 88;
 
-  // So many turns may be under way. If fewer tiles fit, a tile is given up as
-  // soon as it is in registers, and a later one's arrival shows that the turn
-  // before it is over.
-  static constexpr int kBatons = 4;
-  static constexpr int kStages = std::is_same_v<Cells, Fp8Cells> ? kBatons : 2;
-
-  struct Baton {
-    ScorePart scores[kQuarters];
-    RowWeights weights;
-    Barrier scored;
-    Barrier weighed;
-  };
+  // A tile is given up as soon as it is in registers. So the arrival of the
+  // next in its stage shows only that the turn before it is over.
+  static constexpr int kStages = std::is_same_v<Cells, Fp8Cells> ? 4 : 2;
+  static constexpr int kBatons = kStages + 1;
 
   struct Shared {
     FeedShared<typename Cells::Cell, kStages> feed;
-    Baton batons[kBatons];
-    Barrier freed[kStages];
+    RowShared<kQuarters> batons[kBatons];
+    Gates<kBatons> scored;
+    Gates<kBatons> weighed;
+    Gates<kStages> freed;
   };
 
   __device__ __forceinline__ Relay(const AttendJob& job,
@@ -146,18 +200,16 @@ class Relay {
         feed_(job.p.batch, job.p.cache.share, job.cells, list, shared.feed) {}
 
   __device__ __forceinline__ void Run() {
-    if (const int i = kWarps * kWarpSize - 1 - threadIdx.x; i < kBatons) {
-      shared_.batons[i].scored.Init(kScoreWarps);
-      shared_.batons[i].weighed.Init(kWeighWarps);
-      if (i < kStages) shared_.freed[i].Init(kScoreWarps + kMixWarps);
-    }
+    shared_.scored.Init(kScoreWarps);
+    shared_.weighed.Init(1);
+    shared_.freed.Init(kWarps - kFetchWarps);
     feed_.Start();
     const int warp = WarpIndex();
     if (warp < kMixWarps) {
       feed_.AwaitInputs();
       while (turn().rows > 0) MixItem();
     } else if (warp < kMixWarps + kScoreWarps) {
-      while (turn().rows > 0) ScoreItem();
+      while (turn().rows > 0) ScoreItem(/*quarter=*/warp - kMixWarps);
     } else if (warp < kWarps - kFetchWarps) {
       AwaitPreviousKernel();
       while (turn().rows > 0) WeighItem();
@@ -169,58 +221,63 @@ class Relay {
 
  private:
   __device__ const Turn& turn() const { return feed_.turn(index_); }
-  __device__ Baton& baton() const { return shared_.batons[index_ % kBatons]; }
-  __device__ int baton_round() const { return index_ / kBatons & 1; }
-  __device__ Barrier& freed() const { return shared_.freed[index_ % kStages]; }
-
-  __device__ __forceinline__ static void ArriveAsWarp(Barrier& barrier) {
-    __syncwarp();
-    if (ElectLane()) barrier.Arrive(1);
+  __device__ RowShared<kQuarters>& baton() const {
+    return shared_.batons[index_ % kBatons];
   }
 
-  __device__ __forceinline__ void ScoreItem() {
-    Scorer<Cells, 1, kScoreWarps, kQuarters> scorer(job_.p, turn());
+  __device__ __forceinline__ void ScoreItem(int quarter) {
+    Scorer<Cells, 1> scorer(job_.p, turn(), /*first_row=*/0, /*shuffle=*/0);
     if (index_ == 0) AwaitPreviousKernel();
     scorer.LoadQueries();
     for (bool ended = false; !ended; ++index_) {
       ended = turn().ends_item;
-      scorer.Score(feed_.AwaitTile(index_), baton().scores);
-      ArriveAsWarp(baton().scored);
-      ArriveAsWarp(freed());
+      auto& part = baton().scores[quarter];
+      scorer.Score(feed_.AwaitTile(index_),
+                   [&](int /*nth*/, int eight, float2 scores) {
+                     part[eight][threadIdx.x % kWarpSize] = scores;
+                   });
+      shared_.scored.Pass(index_);
+      shared_.freed.Pass(index_);
     }
   }
 
   __device__ __forceinline__ void WeighItem() {
-    Weigher<Cells, 1, kWeighWarps, kQuarters> weigher;
+    Weigher<Cells, /*kSeveralSpans=*/true> weigher(/*row=*/0);
     for (bool ended = false; !ended; ++index_) {
-      baton().scored.Await(baton_round());
-      weigher.Weigh(feed_.tile(index_), turn(), job_.scale, baton().scores,
-                    &baton().weights);
-      ArriveAsWarp(baton().weighed);
-      weigher.AddTile();
-      ended = EndTurn(job_, turn(), /*has_spans=*/true, weigher);
+      weigher.LoadScales(feed_.AwaitTile(index_));
+      const int visible = turn().visible;
+      shared_.freed.Pass(index_);
+      shared_.scored.Await(index_);
+      weigher.Weigh(visible, job_.scale, /*own=*/nullptr, baton());
+      shared_.weighed.Pass(index_);
+      ended = turn().ends_span && EndSpan<true>(job_, turn(), weigher);
     }
   }
 
   __device__ __forceinline__ void MixItem() {
-    Mixer<Cells, 1, kMixWarps, /*kPasses=*/1> mixer;
+    using RowMixer = Mixer<Cells, 1, kMixWarps, /*kSeveralSpans=*/true>;
+    RowMixer mixer(/*first_row=*/0);
     for (bool ended = false; !ended; ++index_) {
-      const RowWeights* weights = &baton().weights;
-      mixer.LoadValues(feed_.AwaitTile(index_), 0);
-      if (kStages < kBatons) ArriveAsWarp(freed());
-      baton().weighed.Await(baton_round());
-      if (mixer.IsOutgrown(weights)) mixer.Rescale(weights);
-      mixer.Mix(0, weights);
-      if (kStages == kBatons) ArriveAsWarp(freed());
-      ended = EndTurn(job_, turn(), /*has_spans=*/true, mixer);
+      const auto& tile = feed_.AwaitTile(index_);
+      typename Cells::Values values[RowMixer::kSteps];
+#pragma unroll
+      for (int i = 0; i < RowMixer::kSteps; ++i)
+        values[i] = mixer.LoadValues(tile, i);
+      shared_.freed.Pass(index_);
+      shared_.weighed.Await(index_);
+      const float2 factors = mixer.Factors(baton());
+      if (factors.x != 1 || factors.y != 1) mixer.Rescale(&baton());
+      mixer.Mix(&baton(), [&](int step) { return values[step]; });
+      ended = turn().ends_span && EndSpan<true>(job_, turn(), mixer);
     }
   }
 
   __device__ __forceinline__ void FetchTiles(bool looks_ahead) {
     for (; feed_.turn(index_ + kStages).rows > 0; ++index_) {
-      freed().Await(index_ / kStages & 1);
-      feed_.template Fetch<kFetchWarps>(index_ + kStages);
-      if (looks_ahead && index_ > kBatons) feed_.LookAhead(index_ - kBatons);
+      const auto* next = feed_.template Locate<kFetchWarps>(index_ + kStages);
+      shared_.freed.Await(index_);
+      feed_.template Refill<kFetchWarps>(index_ + kStages, next);
+      if (looks_ahead) feed_.LookAhead(index_);
       __syncwarp();
     }
   }
@@ -256,7 +313,7 @@ void Launch(Queue& queue, const AttendJob& job) {
 template <typename Cells>
 void LaunchFor(Queue& queue, const AttendJob& job) {
   job.p.batch.plain ? Launch<Relay<Cells>>(queue, job)
-                    : Launch<Together<Cells>>(queue, job);
+                    : Launch<Teams<Cells>>(queue, job);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 // takes 16 adjacent bytes of a key, and the same dimensions of the query.
 #pragma once
 
-#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/cuda/math.cuh"
@@ -14,6 +14,7 @@
 
 namespace kdtree::cuda {
 
+inline constexpr int kEights = kTileTokens / 8;
 inline constexpr int kQuarters = 4;
 inline constexpr int kLatentSteps = kLatentDim / kQuarters / 16;
 
@@ -35,21 +36,19 @@ struct Tile {
   __device__ static int TokenAt(unsigned place) {
     return FourAt(place) * 4 + place / kFours;
   }
-  // Eight times `eight` plus `place`, which is below 8.
-  __device__ const Cell& At(int eight, unsigned place) const {
-    return fours[FourAt(place)].cells[eight];
+  // In bytes, of a place among the first eight.
+  __device__ static int OffsetOf(unsigned place) {
+    return FourAt(place) * sizeof(fours[0]);
   }
-};
-
-// An array that is moved in as few accesses as may be.
-template <typename T, int kCount>
-struct alignas(std::min<size_t>(16, kCount * sizeof(T))) Several {
-  T at[kCount];
-};
-
-// Of two rows' heads and 16 places, laid out as by Mma.
-struct Scores {
-  float4 eights[2];
+  // The cell at this lane's first or second place in an eight of scores.
+  __device__ const Cell& OfScore(int eight, int second) const {
+    return fours[threadIdx.x % 4 + second * (kFours / 2)].cells[eight];
+  }
+  // What lies at `offset` for the first eight, in any eight.
+  __device__ const std::byte* At(int eight, int offset) const {
+    return reinterpret_cast<const std::byte*>(this) + offset +
+           eight * sizeof(Cell);
+  }
 };
 
 // One quarter of the queries of two rows, as the first operand of Mma.
@@ -58,12 +57,16 @@ struct QueryQuarter {
   uint4 rope;
 };
 
-// Where the four dimensions start that this lane has in a step of a quarter, if
-// it loads kRun at a time.
+// A lane loads kRun dimensions at a time. The four that it has in a step of a
+// quarter start at the sum of these two.
 template <int kRun>
-__device__ __forceinline__ int LatentDimOf(int quarter, int step) {
-  return quarter * (kLatentDim / kQuarters) + step * 4 / kRun * 4 * kRun +
-         threadIdx.x % 4 * kRun + step * 4 % kRun;
+__device__ __forceinline__ int LatentDimOf(int quarter) {
+  return quarter * (kLatentDim / kQuarters) + threadIdx.x % 4 * kRun;
+}
+
+template <int kRun>
+__device__ constexpr int DimOfStep(int step) {
+  return step * 4 / kRun * 4 * kRun + step * 4 % kRun;
 }
 
 __device__ __forceinline__ int RopeDimOf(int quarter) {
@@ -71,11 +74,13 @@ __device__ __forceinline__ int RopeDimOf(int quarter) {
 }
 
 // What each format provides:
-//   Score       A quarter of the scores of 16 places.
-//   LoadValues  16 dimensions of the tile, for Mix.
-//   Mix         Their sum under the weights of 32 places and eight heads.
-//   ValueScale  What a token's weight must be multiplied by before Pack.
-//   Counted     What a weight adds to the softmax's sum.
+//   Keys        A step's four dimensions, from the kRun that a lane has loaded.
+//   RopeKeys    The same of the rotated key.
+//   Scale       What the latent must be multiplied by.
+//   RopeRatio   What the rotated key must be multiplied by before that.
+//   LoadValues  16 dimensions of the tile, as first operands of Multiply. A
+//               lane reads at ValuesOffset from their start.
+//   Counted     What two weights add to the softmax's sum.
 struct Bf16Cells {
   struct alignas(16) Cell {
     Bf16 values[kMlaCellDim];
@@ -84,59 +89,38 @@ struct Bf16Cells {
     uint4 early;
     uint4 late;
   };
-  static constexpr int kRun = 8;
+  static constexpr int kDimBytes = 2;
+  static constexpr int kRun = 16 / kDimBytes;
 
   __device__ static uint32_t FromQuery(uint32_t pair) { return pair; }
-
-  __device__ __forceinline__ static Scores Score(const QueryQuarter& query,
-                                                 const Tile<Cell>& tile,
-                                                 int eight, int quarter) {
-    const Cell* cells = &tile.At(eight, threadIdx.x % kWarpSize / 4);
-    Scores scores = {};
-#pragma unroll
-    for (int k = 0; k < kLatentSteps; k += 2) {
-      const int dim = LatentDimOf<kRun>(quarter, k);
-      const uint4 keys[] = {Load<uint4>(cells[0].values + dim),
-                            Load<uint4>(cells[1].values + dim)};
-      for (int e = 0; e < 2; ++e)
-        Mma(scores.eights[e], query.latent[k], keys[e].x, keys[e].y);
-      for (int e = 0; e < 2; ++e)
-        Mma(scores.eights[e], query.latent[k + 1], keys[e].z, keys[e].w);
-    }
-    for (int e = 0; e < 2; ++e) {
-      const auto keys = Load<uint2>(cells[e].values + RopeDimOf(quarter));
-      Mma(scores.eights[e], query.rope, keys.x, keys.y);
-    }
-    return scores;
+  __device__ static uint32_t Pack(float2 pair) {
+    return PackPair(pair.x, pair.y);
+  }
+  __device__ static void Multiply(float4& sums, uint4 a, uint2 b) {
+    Mma(sums, a, b.x, b.y);
   }
 
-  __device__ __forceinline__ static Values LoadValues(const Tile<Cell>& tile,
-                                                      int first_dim) {
-    const int lane = threadIdx.x % kWarpSize;
-    const auto half = [&](int eight) {
-      return LoadMatricesTransposed(
-          tile.At(eight + lane / 16, lane % 8).values + first_dim +
-          lane / 8 % 2 * 8);
-    };
-    return {half(0), half(2)};
+  __device__ static uint2 Keys(uint4 run, int step) {
+    return {WordOf(run, 2 * step), WordOf(run, 2 * step + 1)};
+  }
+  __device__ static uint2 RopeKeys(const std::byte* from) {
+    return Load<uint2>(from);
+  }
+  __device__ static float Scale(const Cell& /*cell*/) { return 1; }
+  __device__ static float RopeRatio(const Cell& /*cell*/) { return 1; }
+
+  __device__ static int ValuesOffset(unsigned lane) {
+    return Tile<Cell>::OffsetOf(lane % 8) + lane / 16 * sizeof(Cell) +
+           lane / 8 % 2 * 16;
+  }
+  __device__ __forceinline__ static Values LoadValues(const std::byte* from) {
+    return {LoadMatricesTransposed(from),
+            LoadMatricesTransposed(from + 2 * sizeof(Cell))};
   }
 
-  __device__ __forceinline__ static float4 Mix(const Values& values,
-                                               uint4 weights) {
-    float4 sums = {};
-    Mma(sums, values.early, weights.x, weights.y);
-    Mma(sums, values.late, weights.z, weights.w);
-    return sums;
-  }
-
-  __device__ static float ValueScale(const Cell& /*cell*/) { return 1; }
-  __device__ static float LogOfScale(float /*scale*/) { return 0; }
-  __device__ static uint32_t Pack(float first, float second) {
-    return PackPair(first, second);
-  }
-  // As it is rounded, so that the weights still sum to 1.
-  __device__ static float Counted(float weight) {
-    return UnpackPair(PackPair(0, weight)).y;
+  // As they are rounded, so that the weights still sum to 1.
+  __device__ static float2 Counted(float2 weights) {
+    return UnpackPair(Pack(weights));
   }
 };
 
@@ -144,56 +128,38 @@ struct Bf16Cells {
 struct Fp8Cells {
   using Cell = Fp8Cell;
   using Values = Bf16Cells::Values;
-  static constexpr int kRun = 16;
+  static constexpr int kDimBytes = 1;
+  static constexpr int kRun = 16 / kDimBytes;
 
   __device__ static uint32_t FromQuery(uint32_t pair) {
-    return PackHalves(UnpackPair(pair).x, UnpackPair(pair).y);
+    return Pack(UnpackPair(pair));
+  }
+  __device__ static uint32_t Pack(float2 pair) {
+    return PackHalves(pair.x, pair.y);
+  }
+  __device__ static void Multiply(float4& sums, uint4 a, uint2 b) {
+    MmaHalves(sums, a, b.x, b.y);
   }
 
-  __device__ __forceinline__ static Scores Score(const QueryQuarter& query,
-                                                 const Tile<Cell>& tile,
-                                                 int eight, int quarter) {
-    const Cell* cells = &tile.At(eight, threadIdx.x % kWarpSize / 4);
-    const auto add = [](float4& sums, uint4 queries, uint32_t codes) {
-      const uint2 keys = CodesToHalves(codes);
-      MmaHalves(sums, queries, keys.x, keys.y);
-    };
-    Scores scores = {};
-#pragma unroll
-    for (int k = 0; k < kLatentSteps; k += 4) {
-      const int dim = LatentDimOf<kRun>(quarter, k);
-      const Several<uint32_t, 4> words[] = {
-          Load<Several<uint32_t, 4>>(cells[0].codes + dim),
-          Load<Several<uint32_t, 4>>(cells[1].codes + dim)};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        add(scores.eights[i % 2], query.latent[k + i / 2],
-            words[i % 2].at[i / 2]);
-      }
-    }
-    for (int e = 0; e < 2; ++e) {
-      float4 rope = {};
-      add(rope, query.rope,
-          Load<uint32_t>(cells[e].codes + RopeDimOf(quarter)));
-      const auto scales = [&](int column) {
-        return Load<float2>(
-            &tile.At(eight + e, threadIdx.x % 4 * 2 + column).latent_scale);
-      };
-      const float2 even = scales(0);
-      const float2 odd = scales(1);
-      scores.eights[e] =
-          scores.eights[e] * float4{even.x, odd.x, even.x, odd.x} +
-          rope * float4{even.y, odd.y, even.y, odd.y};
-    }
-    return scores;
+  __device__ static uint2 Keys(uint4 run, int step) {
+    return CodesToHalves(WordOf(run, step));
+  }
+  __device__ static uint2 RopeKeys(const std::byte* from) {
+    return CodesToHalves(Load<uint32_t>(from));
+  }
+  __device__ static float Scale(const Cell& cell) { return cell.latent_scale; }
+  // Powers of two are divided by subtracting their bits.
+  __device__ static float RopeRatio(const Cell& cell) {
+    const auto scales = Load<uint2>(&cell.latent_scale);
+    return __uint_as_float(scales.y - scales.x + __float_as_uint(1));
   }
 
+  __device__ static int ValuesOffset(unsigned lane) {
+    return Tile<Cell>::OffsetOf(lane % 8) + lane / 8 * sizeof(Cell);
+  }
   // A word of a transposed matrix has two dimensions of two places.
-  __device__ __forceinline__ static Values LoadValues(const Tile<Cell>& tile,
-                                                      int first_dim) {
-    const int lane = threadIdx.x % kWarpSize;
-    const uint4 codes =
-        LoadMatricesTransposed(tile.At(lane / 8, lane % 8).codes + first_dim);
+  __device__ __forceinline__ static Values LoadValues(const std::byte* from) {
+    const uint4 codes = LoadMatricesTransposed(from);
     const auto half = [](uint32_t first, uint32_t second) {
       const uint2 low = CodesToHalves(__byte_perm(first, 0, 0x3120));
       const uint2 high = CodesToHalves(__byte_perm(second, 0, 0x3120));
@@ -202,24 +168,7 @@ struct Fp8Cells {
     return {half(codes.x, codes.y), half(codes.z, codes.w)};
   }
 
-  __device__ __forceinline__ static float4 Mix(const Values& values,
-                                               uint4 weights) {
-    float4 sums = {};
-    MmaHalves(sums, values.early, weights.x, weights.y);
-    MmaHalves(sums, values.late, weights.z, weights.w);
-    return sums;
-  }
-
-  __device__ static float ValueScale(const Cell& cell) {
-    return cell.latent_scale;
-  }
-  __device__ static float LogOfScale(float scale) {
-    return static_cast<float>((__float_as_int(scale) >> 23) - 127);
-  }
-  __device__ static uint32_t Pack(float first, float second) {
-    return PackHalves(first, second);
-  }
-  __device__ static float Counted(float weight) { return weight; }
+  __device__ static float2 Counted(float2 weights) { return weights; }
 };
 
 // A lane's share of one head's query in each of two rows. `masks` clears a row
@@ -239,7 +188,8 @@ __device__ __forceinline__ QueryQuarter LoadQueryQuarter(const Bf16* first,
   QueryQuarter query;
 #pragma unroll
   for (int k = 0; k < kLatentSteps; k += 2) {
-    const int dim = LatentDimOf<Cells::kRun>(quarter, k);
+    const int dim =
+        LatentDimOf<Cells::kRun>(quarter) + DimOfStep<Cells::kRun>(k);
     const auto a = Load<uint4>(first + dim);
     const auto b = Load<uint4>(second + dim);
     query.latent[k] = operand({a.x, a.y}, {b.x, b.y});

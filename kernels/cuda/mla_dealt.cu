@@ -64,7 +64,7 @@ __global__ void UnpackResultsKernel(DealtScratch scratch, Partials partials) {
   const FoldedHead& head = scratch.received[IndexByRank()];
   const int column = threadIdx.x * 4;
   Store(partials.latents + IndexByRow() * kLatentDim + column,
-        UnpackFour(Load<uint2>(head.latent + column)));
+        Load<uint2>(head.latent + column));
   if (threadIdx.x == 0) partials.states[IndexByRow()] = head.state;
 }
 

@@ -15,6 +15,12 @@
 
 namespace kdtree::cuda {
 
+// For code that a loop over tiles seldom runs. What depends on it is not worked
+// out before the loop, where it would hold registers.
+__device__ __forceinline__ unsigned LaneHere() {
+  return Pinned(static_cast<int>(threadIdx.x)) & (kWarpSize - 1);
+}
+
 // One tile of an item. Tokens count from the tile's first.
 struct alignas(8) Turn {
   uint8_t path[kBlockSize];  // The row's, if the tile reaches it.
@@ -92,30 +98,34 @@ class Feed {
   __device__ __forceinline__ void LookAhead(unsigned index) const {
     if (index % kWarpSize > 0 || index == 0) return;
     const unsigned first = index + kWarpSize;
-    Describe(first + threadIdx.x % kWarpSize, turn(first - 1).item);
+    Describe(first + LaneHere(), turn(first - 1).item);
   }
 
-  // kWarps adjacent warps call this. REQUIRES: all are done with the stage.
+  // kWarps adjacent warps share a tile. Where this one's cells start, or null
+  // if they must be gathered.
   template <int kWarps>
-  __device__ __forceinline__ void Fetch(unsigned index) const {
-    constexpr int kEach = kFours / kWarps;
-    const int first = (warp_ & (kWarps - 1)) * kEach;
-    const int first_cell = turn(index).cell;
-    if (turn(index).adjacent < 4 * (first + kEach)) {
-#pragma unroll 1
-      for (int i = 0; i < kEach; ++i) Gather(index, first + i);
-    } else if (ElectLane()) {
-#pragma unroll
-      for (int four = first; four < first + kEach; ++four) {
-        shared_.landed[index % kStages].ArriveExpecting(4 * sizeof(Cell));
-        Copy(index, four, 0, cells_ + first_cell + 4 * four, 4);
-      }
-    }
+  __device__ __forceinline__ const Cell* Locate(unsigned index) const {
+    const int first = 4 * FirstFour<kWarps>();
+    const Cell* from = cells_ + (turn(index).cell + first);
+    return turn(index).adjacent < first + kTileTokens / kWarps ? nullptr : from;
+  }
+
+  // `from` is what Locate gave. REQUIRES: all are done with the stage.
+  template <int kWarps>
+  __device__ __forceinline__ void Refill(unsigned index,
+                                         const Cell* from) const {
+    FenceBeforeBulkCopy();
+    Fetch<kWarps>(index, from);
   }
 
  private:
   static constexpr int kTurns = 2 * kWarpSize;
   static constexpr int kFours = Tile<Cell>::kFours;
+
+  template <int kWarps>
+  __device__ int FirstFour() const {
+    return (warp_ & (kWarps - 1)) * (kFours / kWarps);
+  }
 
   __device__ __forceinline__ void Describe(unsigned index,
                                            int from_item) const {
@@ -151,13 +161,32 @@ class Feed {
     turn.visible = before(item.first_row_end);
     turn.settled = only_trees() && end < item.paged_end;
     turn.ends_item = end == item.end;
-    turn.ends_span = ((end - item.begin) & (item.span_tokens - 1)) == 0;
+    turn.ends_span =
+        turn.ends_item || ((end - item.begin) & (item.span_tokens - 1)) == 0;
   }
 
   __device__ __forceinline__ void FillStages(bool settled) const {
 #pragma unroll 1
     for (int index = 0; index < kStages && turn(index).rows > 0; ++index) {
-      if (turn(index).settled == settled) Fetch<kFours>(index);
+      if (turn(index).settled == settled)
+        Fetch<kFours>(index, Locate<kFours>(index));
+    }
+  }
+
+  template <int kWarps>
+  __device__ __forceinline__ void Fetch(unsigned index,
+                                        const Cell* from) const {
+    constexpr int kEach = kFours / kWarps;
+    const int first = FirstFour<kWarps>();
+    if (from == nullptr) {
+#pragma unroll 1
+      for (int i = 0; i < kEach; ++i) Gather(index, first + i);
+    } else if (ElectLane()) {
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        shared_.landed[index % kStages].ArriveExpecting(4 * sizeof(Cell));
+        Copy(index, first + i, 0, from + 4 * i, 4);
+      }
     }
   }
 
@@ -176,7 +205,7 @@ class Feed {
   // weight will be zero.
   __device__ __forceinline__ void Gather(unsigned index, int four) const {
     const Turn& turn = this->turn(index);
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = LaneHere();
     if (turn.rows == 0 || lane >= 4) return;
     if (lane == 0)
       shared_.landed[index % kStages].ArriveExpecting(4 * sizeof(Cell));

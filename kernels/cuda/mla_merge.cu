@@ -1,9 +1,10 @@
 // Merges each row's partial results, and takes the latent to a value. A cluster
-// has one head of up to 16 rows, and each of its blocks a quarter of the
-// latent.
+// has one head of up to 16 rows, and each of its blocks an eighth of the
+// latent. A block is small enough to wait beside one of plain attention.
 //
-// The order of the sum is that of mla.h. A row's warps share its first level,
-// and one of them does the three above.
+// The order of the sum is that of mla.h. Half a warp is a worker. A row's
+// workers share the first level, or the first two if it has many terms, and one
+// of them does those above.
 
 #include <algorithm>
 #include <bit>
@@ -15,57 +16,104 @@
 namespace kdtree::cuda {
 namespace {
 
-constexpr int kWarps = 16;
-constexpr int kBlocks = 4;
+constexpr int kBlocks = 8;
 constexpr int kBlockDims = kLatentDim / kBlocks;
-constexpr int kFeatureTiles = kHeadDim / 16;
-constexpr int kBlockTiles = kFeatureTiles / kBlocks;
-// A warp multiplies one tile of features by a slice of the block's dimensions.
-constexpr int kSlices = kWarps / kFeatureTiles;
-constexpr int kSliceDims = kBlockDims / kSlices;
-constexpr int kRowGroups = kWarps / 8;
+// A warp multiplies one tile of features, which one block then adds up.
+constexpr int kWarps = kHeadDim / 16;
+static_assert(kWarps == kBlocks);
+constexpr int kWorkerLanes = kBlockDims / 4;
+constexpr int kWorkers = kWarps * kWarpSize / kWorkerLanes;
+constexpr int kRowGroups = kWorkers / 8;
+constexpr int kTwoLevels = kFanIn * kFanIn;
+
+// One running total then serves for the two highest levels.
+static_assert(kMostRowPartials <= (kFanIn + 1) * kFanIn * kTwoLevels);
 
 struct MergeJob {
   MlaAttendParams p;
   const PartialRange* ranges = nullptr;
   Partials partials;
-  int row_warp_bits = 0;  // The logarithm of the warps that a row has.
+  int row_worker_bits = 0;  // The logarithm of the workers that a row has.
 
   int clusters() const {
-    return CeilDiv(p.batch.size, kWarps >> row_warp_bits);
+    return CeilDiv(p.batch.size, kWorkers >> row_worker_bits);
   }
 };
 
 // Some partial results of a row, added up. A lane has four dimensions.
 struct Merged {
   float4 latent = {};
-  float sum = 0;
+  // Its weight is zero beside any other, and finite beside its like.
+  SoftmaxState state = {.max = -0x1p30F, .sum = 0};
 
-  __device__ void operator+=(const Merged& other) {
-    latent = latent + other.latent;
-    sum += other.sum;
+  __device__ __forceinline__ void operator+=(const Merged& other) {
+    const float max = fmaxf(state.max, other.state.max);
+    const float ours = QuickExp2(state.max - max);
+    const float theirs = QuickExp2(other.state.max - max);
+    latent = latent * ours + other.latent * theirs;
+    state = {max, state.sum * ours + other.state.sum * theirs};
   }
 };
 
 struct MergeShared {
-  float4 first_latents[kFanIn * kWarps][kWarpSize];
-  float first_sums[kFanIn * kWarps];
-  Bf16 latents[kWarps][kBlockDims + 32];  // Padded against bank conflicts.
-  float4 terms[kRowGroups][kBlockTiles][kBlocks * kSlices][kWarpSize];
+  float4 node_latents[kFanIn * kWorkers][kWorkerLanes];
+  SoftmaxState node_states[kFanIn * kWorkers];
+  Merged totals[kWarps * kWarpSize];        // Registers are short.
+  Bf16 latents[kWorkers][kBlockDims + 32];  // Padded against bank conflicts.
+  float4 terms[kRowGroups][kBlocks][kWarpSize];
   Barrier terms_landed;
 };
 
-// One warp's part in merging a row. The constructor reads no partial result.
+// The compiler would save registers by putting some loads off until others have
+// arrived.
+template <typename T>
+__device__ __forceinline__ T LoadInOrder(const void* from) {
+  return std::bit_cast<T>(LoadRelaxed(static_cast<const uint64_t*>(from)));
+}
+
+// Adds one level or two. Lane i of a worker has the state of term i % kTerms,
+// and `term(i)` is its latent. The terms from `count` on repeat an earlier one.
+template <int kTerms, typename Term>
+__device__ __forceinline__ Merged AddUp(SoftmaxState state, int count,
+                                        bool rounds, Term term) {
+  float max = state.max;
+#pragma unroll
+  for (int distance = 1; distance < kTerms; distance *= 2)
+    max = fmaxf(max, __shfl_xor_sync(kAllLanes, max, distance));
+  const bool exists = static_cast<int>(threadIdx.x % kTerms) < count;
+  const float factor = exists ? QuickExp2(state.max - max) : 0;
+  float sum_of_four = 0;
+#pragma unroll
+  for (int i = 0; i < kFanIn; ++i)
+    sum_of_four += __shfl_sync(kAllLanes, state.sum * factor, i, kFanIn);
+
+  Merged merged = {.state = {.max = max}};
+#pragma unroll
+  for (int first = 0; first < kTerms; first += kFanIn) {
+    float4 four = {};
+#pragma unroll
+    for (int i = first; i < first + kFanIn; ++i)
+      four = four + term(i) * __shfl_sync(kAllLanes, factor, i, kTerms);
+    if (rounds) four = UnpackFour(PackFour(four));
+    merged.latent = merged.latent + four;
+    merged.state.sum += __shfl_sync(kAllLanes, sum_of_four, first, kTerms);
+  }
+  return merged;
+}
+
+// One worker's part in merging a row. A warp's two take the same branches.
 class RowMerger {
  public:
   __device__ __forceinline__ RowMerger(const MergeJob& job, PartialRange range)
       : heads_(job.p.heads),
         count_(range.count),
-        warps_(1 << job.row_warp_bits),
-        turn_(WarpIndex() & (warps_ - 1)),
-        first_slot_((WarpIndex() - turn_) * kFanIn),
-        states_(
-            Pinned(job.partials.states + range.first * heads_ + blockIdx.y)),
+        most_(__reduce_max_sync(kAllLanes, count_)),
+        single_spans_(range.single_spans),
+        workers_(1 << job.row_worker_bits),
+        turn_(threadIdx.x / kWorkerLanes & (workers_ - 1)),
+        warp_turn_(2 * WarpIndex() & (workers_ - 1)),
+        first_slot_((threadIdx.x / kWorkerLanes - turn_) * kFanIn),
+        states_(job.partials.states + range.first * heads_ + blockIdx.y),
         latents_(
             Pinned(job.partials.latents +
                    int64_t{range.first * heads_ + blockIdx.y} * kLatentDim +
@@ -73,115 +121,87 @@ class RowMerger {
 
   __device__ bool is_first() const { return turn_ == 0; }
 
-  // All of the block's warps call this. Only a row's first gets the result.
+  // All of the block's threads call this, and need not have awaited the
+  // previous kernel. Only a row's first worker gets the result.
   __device__ __forceinline__ Merged Merge(MergeShared& shared) const {
-    const int nodes = CeilDiv(count_, kFanIn);
-    Four four = LoadFour(turn_);
-    const float exponent = LargestExponent();
-    Merged total;
-    Merged recent;
-    for (int done = 0;; done += kFanIn * warps_) {
-      const int in_round = min(nodes - done, kFanIn * warps_);
+    const bool is_long = most_ > kFanIn * max(workers_, 2);
+    const int nodes =
+        is_long ? CeilDiv(most_, kTwoLevels) : CeilDiv(most_, kFanIn);
+    const int slots = workers_ < kFanIn ? kFanIn : kTwoLevels;
+    Merged& total = shared.totals[threadIdx.x];
+    for (int done = 0;; done += slots) {
+      const int in_round = min(nodes - done, slots);
 #pragma unroll 1
-      for (int i = turn_; i < in_round; i += warps_) {
-        const Merged node = Add(four, done + i, exponent);
-        if (const int next = done + i + warps_; next < nodes)
-          four = LoadFour(next);
-        shared.first_latents[first_slot_ + i][lane_] = node.latent;
-        shared.first_sums[first_slot_ + i] = node.sum;
+      for (int i = 0; i + warp_turn_ < in_round; i += workers_) {
+        const int nth = i + turn_;
+        const Merged node = is_long ? AddPartials<kTwoLevels>(done + nth)
+                                    : AddPartials<kFanIn>(done + nth);
+        shared.node_latents[first_slot_ + nth][lane_] = node.latent;
+        if (lane_ == 0) shared.node_states[first_slot_ + nth] = node.state;
       }
       const bool more = __syncthreads_or(done + in_round < nodes);
-#pragma unroll 1
-      for (int i = 0; is_first() && i < in_round; i += kFanIn) {
-        recent += AddNodes(shared, i, in_round);
-        if ((done + i + kFanIn) % (kFanIn * kFanIn) > 0) continue;
-        total += recent;
-        recent = {};
+      if (warp_turn_ == 0 && in_round > 0) {
+        Merged sum = in_round > kFanIn ? AddNodes<kTwoLevels>(shared, in_round)
+                                       : AddNodes<kFanIn>(shared, in_round);
+        if (done > 0) sum += total;
+        total = sum;
       }
-      if (!more) break;
+      if (!more) return count_ > 0 ? total : Merged{};
       __syncthreads();
     }
-    total += recent;
-    return total;
-  }
-
-  __device__ __forceinline__ float LargestExponent() const {
-    float largest =
-        fmaxf(states_[At(lane_)].max, states_[At(kWarpSize + lane_)].max);
-    if (count_ > 2 * kWarpSize) {
-#pragma unroll
-      for (int first = 2 * kWarpSize; first < kMostRowPartials;
-           first += kWarpSize)
-        largest = fmaxf(largest, states_[At(first + lane_)].max);
-    }
-    return WarpMax(largest);
   }
 
  private:
-  struct Four {
-    float4 latents[kFanIn];
-    SoftmaxState state;  // Of one of them, by lane.
-  };
-
-  // Past the end, the last partial result is repeated.
-  __device__ int At(int nth) const {
-    return max(min(nth, count_ - 1), 0) * heads_;
-  }
-
-  __device__ __forceinline__ Four LoadFour(int node) const {
-    Four four = {.state = states_[At(node * kFanIn + lane_ % kFanIn)]};
+  template <int kTerms>
+  __device__ __forceinline__ Merged AddPartials(int node) const {
+    const int first = node * kTerms;
+    const unsigned last = max(count_ - 1, 0);
+    const SoftmaxState* state =
+        Pinned(states_ + min(first + lane_ % kTerms, last) * heads_);
+    const unsigned stride = heads_ * kLatentDim;
+    const unsigned end = Pinned(last * stride);
+    unsigned offset = Pinned(min(first * stride, end));
+    AwaitEarlierKernels();
+    uint2 terms[kTerms];
 #pragma unroll
-    for (int i = 0; i < kFanIn; ++i) {
-      four.latents[i] =
-          Load<float4>(latents_ + int64_t{At(node * kFanIn + i)} * kLatentDim);
+    for (uint2& term : terms) {
+      term = LoadInOrder<uint2>(latents_ + offset);
+      offset = min(offset + stride, end);
     }
-    return four;
+    return AddUp<kTerms>(LoadInOrder<SoftmaxState>(state), count_ - first,
+                         single_spans_,
+                         [&](int i) { return UnpackFour(terms[i]); });
   }
 
-  __device__ __forceinline__ Merged Add(const Four& four, int node,
-                                        float exponent) const {
-    const float factor = node * kFanIn + lane_ % kFanIn < count_
-                             ? QuickExp2(four.state.max - exponent)
-                             : 0;
-    Merged merged;
-#pragma unroll
-    for (int i = 0; i < kFanIn; ++i) {
-      merged += {four.latents[i] * __shfl_sync(kAllLanes, factor, i),
-                 __shfl_sync(kAllLanes, four.state.sum * factor, i)};
-    }
-    return merged;
-  }
-
+  template <int kTerms>
   __device__ __forceinline__ Merged AddNodes(const MergeShared& shared,
-                                             int first, int end) const {
-    Merged nodes[kFanIn];
-#pragma unroll
-    for (int i = 0; i < kFanIn; ++i) {
-      const int slot = first_slot_ + first + i;
-      nodes[i] = {shared.first_latents[slot][lane_], shared.first_sums[slot]};
-    }
-#pragma unroll
-    for (int i = 1; i < kFanIn; ++i) {
-      if (first + i < end) nodes[0] += nodes[i];
-    }
-    return nodes[0];
+                                             int count) const {
+    const auto slot = [&](int i) { return first_slot_ + min(i, count - 1); };
+    return AddUp<kTerms>(shared.node_states[slot(lane_ % kTerms)], count,
+                         /*rounds=*/false, [&](int i) {
+                           return shared.node_latents[slot(i)][lane_];
+                         });
   }
 
-  const int lane_ = threadIdx.x % kWarpSize;
+  const unsigned lane_ = threadIdx.x % kWorkerLanes;
   const int heads_;
   const int count_;
-  const int warps_;
+  const int most_;  // The larger count in the warp.
+  const bool single_spans_;
+  const int workers_;
   const int turn_;
+  const int warp_turn_;  // That of the warp's first worker.
   const int first_slot_;
   const SoftmaxState* const states_;
-  const float* const latents_;
+  const Bf16* const latents_;
 };
 
 __device__ __forceinline__ void StoreLatent(const Merged& merged,
                                             KvFormat format, Bf16* latent) {
   const float4 mean =
-      merged.latent * (merged.sum > 0 ? __fdividef(1, merged.sum) : 0);
-  const unsigned first = threadIdx.x % kWarpSize * 4;
+      merged.latent *
+      (merged.state.sum > 0 ? __fdividef(1, merged.state.sum) : 0);
+  const unsigned first = threadIdx.x % kWorkerLanes * 4;
   Bf16* to = latent + PartialDim(format, first);
   to[PartialDim(format, 0)] = Narrow(mean.x);
   to[PartialDim(format, 1)] = Narrow(mean.y);
@@ -189,27 +209,27 @@ __device__ __forceinline__ void StoreLatent(const Merged& merged,
   to[PartialDim(format, 3)] = Narrow(mean.w);
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize, 2)
+__global__ void __launch_bounds__(kWarps* kWarpSize, 3)
     MergeKernel(const __grid_constant__ MergeJob job) {
   StartNextKernel();
   const MlaAttendParams& p = job.p;
   MergeShared& shared = *PinnedSharedMemory<MergeShared>();
   const int lane = threadIdx.x % kWarpSize;
   const int warp = WarpIndex();
-  const int first_row = blockIdx.z * (kWarps >> job.row_warp_bits);
-  const int rows = min(kWarps >> job.row_warp_bits, p.batch.size - first_row);
+  const int first_row = blockIdx.z * (kWorkers >> job.row_worker_bits);
+  const int rows =
+      min(kWorkers >> job.row_worker_bits, p.batch.size - first_row);
   const int groups = CeilDiv(rows, 8);
-  const int row = warp >> job.row_warp_bits;
+  const int row = threadIdx.x / kWorkerLanes >> job.row_worker_bits;
   const PartialRange range =
       row < rows ? job.ranges[first_row + row] : PartialRange{};
-  const int tile = warp / kSlices;
-  const int dim = warp % kSlices * kSliceDims + lane % 4 * 8;
-  uint4 weights[2][kSliceDims / 32];
+  const int dim = lane % 4 * 8;
+  uint4 weights[2][kBlockDims / 32];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int feature = blockIdx.y * kHeadDim + tile * 16 + lane / 4 * 2 + i;
+    const int feature = blockIdx.y * kHeadDim + warp * 16 + lane / 4 * 2 + i;
 #pragma unroll
-    for (int k = 0; k < kSliceDims / 32; ++k) {
+    for (int k = 0; k < kBlockDims / 32; ++k) {
       weights[i][k] = LoadWeights(p.value_up.data + feature * kLatentDim +
                                   blockIdx.x * kBlockDims + dim + k * 32);
     }
@@ -220,9 +240,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
   }
   PublishSharedToCluster();
   const RowMerger merger(job, range);
-  AwaitPreviousKernel();
-
   const Merged merged = merger.Merge(shared);
+  AwaitPreviousKernel();
   if (merger.is_first())
     StoreLatent(merged, p.cache.format, shared.latents[row]);
   __syncthreads();
@@ -231,40 +250,34 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
     const Bf16* latent = shared.latents[min(group * 8 + lane / 4, rows - 1)];
     float4 term = {};
 #pragma unroll
-    for (int k = 0; k < kSliceDims / 32; ++k) {
+    for (int k = 0; k < kBlockDims / 32; ++k) {
       MmaAcross(term, weights[0][k], weights[1][k],
                 Load<uint4>(latent + dim + k * 32));
     }
-    shared.terms_landed.Send(
-        tile / kBlockTiles,
-        &shared.terms[group][tile % kBlockTiles]
-                     [blockIdx.x * kSlices + warp % kSlices][lane],
-        term);
+    shared.terms_landed.Send(warp, &shared.terms[group][blockIdx.x][lane],
+                             term);
   }
 
-  if (warp >= groups * kBlockTiles) return;
-  const int out_row = warp / kBlockTiles * 8 + lane % 4 * 2;
-  const int out_tile = blockIdx.x * kBlockTiles + warp % kBlockTiles;
+  if (warp >= groups) return;
+  const int out_row = warp * 8 + lane % 4 * 2;
   Bf16* out = Pinned(AsBf16(p.out) +
                      ((first_row + out_row) * p.heads + blockIdx.y) * kHeadDim +
-                     out_tile * 16 + lane / 4 * 2);
+                     blockIdx.x * 16 + lane / 4 * 2);
   shared.terms_landed.Await(0);
   float4 total = {};
 #pragma unroll
-  for (const auto& term : shared.terms[warp / kBlockTiles][warp % kBlockTiles])
-    total = total + term[lane];
+  for (const auto& term : shared.terms[warp]) total = total + term[lane];
   if (out_row < rows) Store(out, PackPair(total.x, total.z));
   if (out_row + 1 < rows)
     Store(out + p.heads * kHeadDim, PackPair(total.y, total.w));
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize, 2)
+__global__ void __launch_bounds__(kWarps* kWarpSize, 3)
     FoldKernel(const __grid_constant__ MergeJob job, FoldedHead* out) {
-  // Its weight is zero beside any other, and finite beside its like.
-  constexpr SoftmaxState kEmpty = {.max = -0x1p30F, .sum = 0};
   AwaitPreviousKernel();
   const MlaAttendParams& p = job.p;
-  const int row = (blockIdx.z * kWarps + WarpIndex()) >> job.row_warp_bits;
+  const int row = (blockIdx.z * kWorkers + threadIdx.x / kWorkerLanes) >>
+                  job.row_worker_bits;
   const PartialRange range =
       row < p.batch.size ? job.ranges[row] : PartialRange{};
   const RowMerger merger(job, range);
@@ -274,24 +287,24 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
   const int ranks = p.cache.share.ranks;
   const int place = row % ranks * (p.batch.size / ranks) + row / ranks;
   FoldedHead& head = out[place * p.heads + blockIdx.y];
-  const int dim = blockIdx.x * kBlockDims + threadIdx.x % kWarpSize * 4;
+  const int dim = blockIdx.x * kBlockDims + threadIdx.x % kWorkerLanes * 4;
   Store(head.latent + dim, PackFour(merged.latent));
-  const SoftmaxState state = {merger.LargestExponent(), merged.sum};
-  if (dim == 0) head.state = range.count > 0 ? state : kEmpty;
+  if (dim == 0) head.state = merged.state;
 }
 
 MergeJob MakeJob(const Gpu& gpu, const MlaAttendParams& params,
                  const AttentionPlan& plan, const Partials& partials) {
   MergeJob job = {params, plan.ranges, partials,
-                  std::countr_zero(unsigned{kWarps})};
-  // Each block reads its weights anew, so rows share one rather than fill more
-  // than half of the GPU. They give up their second warp only to fit at all.
+                  std::countr_zero(unsigned{kWorkers})};
+  // A multiprocessor has room for one block beside plain attention, so rows
+  // give up all but two workers to fit there. Trees have more to merge.
   const auto room = [&] {
-    return gpu.multiprocessors / (job.row_warp_bits > 1 ? 2 : 1);
+    const bool waits_beside = params.batch.plain && job.row_worker_bits > 1;
+    return gpu.multiprocessors * (waits_beside ? 1 : 2);
   };
-  while (job.row_warp_bits > 0 &&
+  while (job.row_worker_bits > 0 &&
          kBlocks * params.heads * job.clusters() > room())
-    --job.row_warp_bits;
+    --job.row_worker_bits;
   return job;
 }
 

@@ -21,9 +21,9 @@ constexpr int kThreads = AttentionPlan::kMostBlocks;
 constexpr int kLeastPartials = 512;
 constexpr int kMostPartials = 16384;
 
-// Pieces of a context. They double in length each time the position quadruples:
-// short contexts get some parallelism, and long ones do not drown in partial
-// results.
+// Pieces of a context. The first ones are short, which gives a short context
+// some parallelism. Then they are four times as long, and double each time the
+// position quadruples, so that a long one does not drown in partial results.
 struct Pieces {
   int first_bits;  // The logarithm of the first length.
   int first_count;
@@ -42,7 +42,8 @@ struct Pieces {
       const int next =
           level.piece + ((level.end - level.position) >> level.bits);
       if (!reached(level.end, next)) return level;
-      level = {level.end, next, level.bits + 1, 4 * level.end};
+      level = {level.end, next, level.bits + (level.piece == 0 ? 2 : 1),
+               4 * level.end};
     }
   }
 
@@ -57,12 +58,10 @@ struct Pieces {
   }
 };
 
-// The first spans have kFanIn tiles, and each level a multiple of kFanIn spans.
-constexpr int kSpanBits = 7;
-constexpr int kFirstSpans = 16;
+// Each level has a multiple of kFanIn spans.
+constexpr int kSpanBits = 6;
+constexpr int kFirstSpans = 32;
 constexpr int kFanInBits = 2;
-
-enum class Grain { kTile, kSpan, kSeveralSpans };
 
 struct PlanJob {
   Batch batch;
@@ -71,24 +70,24 @@ struct PlanJob {
 };
 
 struct Way {
-  Grain grain;
+  bool several_spans;
   int item_rows;
   int coarseness;  // Doublings of every span, which do change the bits.
 };
 
-constexpr int kWays = 11;
+constexpr int kWays = 7;
 
 // The last, of most rows and several spans, would be more than a block holds.
 __device__ Way NthWay(int n, int coarseness) {
-  return {static_cast<Grain>(n / 4), 1 << n % 4, coarseness};
+  return {n >= 4, 1 << n % 4, coarseness};
 }
 
 // Rough times, in which merging one partial result takes kMergeCost.
-constexpr int kMergeCost = 12;
+constexpr int kMergeCost = 6;
 
 __device__ int Cost(int rows, int tiles, int items = 1) {
-  const int padded = rows > 4 ? 8 : rows > 2 ? 4 : rows;
-  return tiles * (9 + 3 * padded) + items * (8 + 8 * padded);
+  const int padded = rows > 4 ? 8 : rows > 2 ? 4 : 2;
+  return tiles * (10 + padded) + items * (12 + 4 * padded);
 }
 
 // The items that one row lists. If it is the first of a group of rows, the
@@ -117,6 +116,7 @@ class RowWork {
   __device__ int partials() const { return partials_; }
   // The room for them, which is the same for all rows of a segment.
   __device__ int stride() const { return stride_; }
+  __device__ bool single_spans() const { return span_shift_ == 0; }
   __device__ int items() const { return shared_ + partials_ - first_own_; }
 
   __device__ AttentionItem Item(int nth, int first_partial) const {
@@ -170,12 +170,9 @@ class RowWork {
       const int count = CeilDiv(2 * job.blocks * kItemRows, job.batch.size);
       const int bits = 32 - __clz(max(last / count, 1023));
       pieces_ = {min(bits + way.coarseness, 24), min(count + 1, 64)};
-    } else if (way.grain == Grain::kSeveralSpans) {
+    } else if (way.several_spans) {
       pieces_ = {pieces_.first_bits + kFanInBits, kFirstSpans / kFanIn};
       span_shift_ = kFanInBits;
-    } else if (way.grain == Grain::kTile && way.coarseness == 0 &&
-               last < kFirstSpans << kSpanBits) {
-      pieces_ = {kSpanBits - kFanInBits, kFirstSpans * kFanIn};
     }
   }
 
@@ -266,7 +263,7 @@ __device__ int ListItems(const PlanJob& job, Way way, PlanShared& shared) {
     if (exists)
       job.plan.ranges[r] = {
           work.stride() > 0 ? done.partials + partials_before : 0,
-          work.partials()};
+          work.partials(), work.single_spans()};
     __syncthreads();
     for (int i = threadIdx.x; i < total.items; i += kThreads) {
       int owner = 0;
@@ -328,7 +325,7 @@ __device__ void DealItems(const PlanJob& job, int count, PlanShared& shared) {
   for (int dealt = 0, takers = 0; dealt < count; dealt += takers) {
     if (block == 0) shared.least_load = INT_MAX;
     __syncthreads();
-    const int slack = Cost(plan.items[plan.order[dealt]]) / 2;
+    const int slack = Cost(plan.items[plan.order[dealt]]) / 8;
     const bool has_room = block < job.blocks && taken + 1 < list_size;
     if (has_room) atomicMin(&shared.least_load, load);
     __syncthreads();

@@ -257,7 +257,35 @@ class Barrier {
   uint64_t state_;
 };
 
-// Lets a later Barrier::Copy overwrite shared memory that threads have written.
+// Like __syncthreads, for some of a block's warps. `id` is from 1 to 15.
+class Meeting {
+ public:
+  __device__ __forceinline__ Meeting(int id, int warps)
+      : id_(id), threads_(32 * warps) {}
+
+  __device__ __forceinline__ void Join() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(id_), "r"(threads_) : "memory");
+  }
+
+  // Whether any thread says `yes`.
+  __device__ __forceinline__ bool JoinAndAskAny(bool yes) const {
+    uint32_t any;
+    asm volatile(
+        "{ .reg .pred p;\n setp.ne.b32 p, %3, 0;\n"
+        "bar.red.or.pred p, %1, %2, p;\n selp.b32 %0, 1, 0, p; }"
+        : "=r"(any)
+        : "r"(id_), "r"(threads_), "r"(static_cast<int>(yes))
+        : "memory");
+    return any != 0;
+  }
+
+ private:
+  int id_;
+  int threads_;
+};
+
+// Lets a later Barrier::Copy overwrite shared memory that threads have written
+// or read. A barrier alone is not enough: the copy can overtake their loads.
 __device__ __forceinline__ void FenceBeforeBulkCopy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -35,7 +35,7 @@ Workspace::Workspace(const OpLimits& limits, const Gpu& gpu, int ranks,
   Arena attend = lasting;
   const size_t partial_heads =
       static_cast<size_t>(attention.capacity) * limits.heads;
-  partials.latents = attend.Take<float>(partial_heads * kLatentDim);
+  partials.latents = attend.Take<Bf16>(partial_heads * kLatentDim);
   partials.states = attend.Take<SoftmaxState>(partial_heads);
   const size_t local_heads = static_cast<size_t>(local_rows) * limits.heads;
   dealt.gathered = attend.Take<Bf16>(local_heads * kMlaCellDim);
