@@ -90,8 +90,7 @@ void CudaOps::Moe(const MoeParams& p) {
   last_term.rounded_stride *= w.top_k + 1;
   const bool is_decode = p.batch.size <= kSameBitsRows;
   ExpertGroups groups = workspace_.groups;
-  groups.size = is_decode ? kDecodeGroupSize : kPrefillGroupSize;
-  groups.expert_capacity = RoundUp(p.batch.size, groups.size);
+  groups.expert_capacity = RoundUp(p.batch.size, kVisitsAtOnce);
   RouteBeside(queue_, blas_, {workspace_.router_logits, p, groups},
               {workspace_.mlp_activations, p.batch.size, {down, last_term}});
   (is_decode ? DecodeExperts : PrefillExperts)(queue_, p, groups,

@@ -82,7 +82,7 @@ class Parts {
 template <int kGroupVisits>
 struct Task {
   static constexpr int kVisits = kGroupVisits;
-  static_assert(kVisits <= kDecodeGroupSize);
+  static_assert(kVisits <= kVisitsAtOnce);
 
   Visit visits[kVisits];
   int number;  // Past the last, the block is done and no other field is set.

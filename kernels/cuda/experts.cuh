@@ -13,7 +13,6 @@ struct HalfJob {
   int strips = 0;
   int depth = 0;  // Panels in a strip.
   ExpertGroups groups;
-  int most_groups = 0;
   const Bf16* x = nullptr;
   int x_width = 0;
   Bf16* out = nullptr;
@@ -44,8 +43,6 @@ inline HalfJob JobOf(Half half, const MoeParams& moe,
           .strips = up ? shape.up_strips() : shape.down_strips(),
           .depth = up ? shape.up_depth() : shape.down_depth(),
           .groups = groups,
-          .most_groups = MaxExpertGroups(moe.batch.size * moe.weights.top_k,
-                                         bank.experts, groups.size),
           .x = up ? AsBf16(moe.x) : activations,
           .x_width = up ? bank.hidden : bank.width,
           .out = up ? activations : AsBf16(moe.terms),

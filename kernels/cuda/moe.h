@@ -37,25 +37,25 @@ struct alignas(16) PrefillGroup {
   int32_t finished_blocks = 0;  // Of the first half.
 };
 
-// The batch, regrouped so that each expert's weights are read once for up to
-// `size` rows. The order of an expert's visits is arbitrary.
+// An expert's visits may be copied so many at a time, whether or not they
+// exist.
+inline constexpr int kVisitsAtOnce = 16;
+
+// The batch, regrouped so that an expert's weights serve several rows at once.
+// The order of an expert's visits is arbitrary.
 struct ExpertGroups {
   RouteCounters* counters = nullptr;
   int32_t* finished_strips = nullptr;  // By group. Routing clears them.
   Visit* visits = nullptr;             // [experts, expert_capacity].
-  int expert_capacity = 0;  // At least the rows, and a multiple of `size`.
-  int size = 0;             // A power of two.
-  PrefillGroup* listed = nullptr;  // Used within PrefillExperts.
+  int expert_capacity = 0;             // The rows, rounded up to kVisitsAtOnce.
+  PrefillGroup* listed = nullptr;      // Used within PrefillExperts.
 
   KDTREE_PORTABLE Visit* VisitsOf(int expert) const {
     return visits + expert * expert_capacity;
   }
 };
 
-inline constexpr int kDecodeGroupSize = 16;
-inline constexpr int kPrefillGroupSize = 64;
-
-// The most groups that `visits` can need.
+// The most groups of up to `size` that `visits` can need.
 constexpr int MaxExpertGroups(int visits, int experts, int size) {
   return visits <= experts ? visits : experts + (visits - experts) / size;
 }
@@ -70,8 +70,8 @@ struct RouteJob {
 void RouteBeside(Queue& queue, const Blas& blas, const RouteJob& route,
                  const LinearJob& beside);
 
-// The routed experts, for groups of either size. `activations` is [terms,
-// width], and is used within the call.
+// The routed experts, for up to kSameBitsRows rows and for more. `activations`
+// is [terms, width], and is used within the call.
 void DecodeExperts(Queue& queue, const MoeParams& moe,
                    const ExpertGroups& groups, Bf16* activations);
 void PrefillExperts(Queue& queue, const MoeParams& moe,

@@ -53,8 +53,8 @@ Workspace::Workspace(const OpLimits& limits, const Gpu& gpu, int ranks,
   router_logits = mlp.Take<float>(rows * RoundUp(limits.experts, 16));
 
   groups.finished_strips = mlp.Take<int32_t>(rows * limits.top_k);
-  groups.visits = mlp.Take<Visit>(RoundUp<size_t>(rows, kPrefillGroupSize) *
-                                  limits.experts);
+  groups.visits =
+      mlp.Take<Visit>(RoundUp<size_t>(rows, kVisitsAtOnce) * limits.experts);
   groups.listed = mlp.Take<PrefillGroup>(rows * limits.top_k);
   expert_activations =
       mlp.Take<Bf16>(rows * (limits.top_k + 1) * limits.expert_width);
