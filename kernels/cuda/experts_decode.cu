@@ -80,6 +80,7 @@ __device__ __forceinline__ void FetchTask(const DecodeHalf& half, int index,
         min(kStagePanels,
             half.banded ? half.strips - strip : half.depth - i * kStagePanels);
     shared.drained[place.index].Await(place.parity);
+    FenceBeforeBulkCopy();
     Barrier& filled = shared.filled[place.index];
     filled.ArriveExpecting(panels * sizeof(*from));
     filled.Copy(shared.stages[place.index], from, panels * sizeof(*from),
@@ -215,10 +216,7 @@ __device__ __forceinline__ void FinishStrip(const HalfJob& half,
       total = {total.low + SumsIn(panel, tile)[0],
                total.high + SumsIn(panel, tile)[kWarpSize]};
     }
-    if (tile == last_tile) {
-      FenceBeforeBulkCopy();
-      shared.drained[stage].Arrive(kStagePanels);
-    }
+    if (tile == last_tile) shared.drained[stage].Arrive(kStagePanels);
     StoreTile<kHalf, Decoder>(half, task, tile, task.first_strip, gains, total);
   }
   __syncwarp();

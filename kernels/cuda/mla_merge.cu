@@ -1,6 +1,6 @@
 // Merges each row's partial results, and takes the latent to a value. A cluster
 // has one head of up to 16 rows, and each of its blocks an eighth of the
-// latent. A block is small enough to wait beside one of plain attention.
+// latent. Except on sm_120, a block can wait beside one of plain attention.
 //
 // The order of the sum is that of mla.h. Half a warp is a worker. A row's
 // workers share the first level, or the first two if it has many terms, and one
@@ -296,10 +296,13 @@ MergeJob MakeJob(const Gpu& gpu, const MlaAttendParams& params,
                  const AttentionPlan& plan, const Partials& partials) {
   MergeJob job = {params, plan.ranges, partials,
                   std::countr_zero(unsigned{kWorkers})};
-  // A multiprocessor has room for one block beside plain attention, so rows
+  // Where a multiprocessor has room for one block beside plain attention, rows
   // give up all but two workers to fit there. Trees have more to merge.
+  const bool has_room =
+      params.batch.plain && gpu.overlap &&
+      gpu.shared_bytes > kMaxSharedBytes + sizeof(MergeShared);
   const auto room = [&] {
-    const bool waits_beside = params.batch.plain && job.row_worker_bits > 1;
+    const bool waits_beside = has_room && job.row_worker_bits > 1;
     return gpu.multiprocessors * (waits_beside ? 1 : 2);
   };
   while (job.row_worker_bits > 0 &&

@@ -247,6 +247,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
   const int of_head = head * job.piece.capacity;
   const auto fetch_keys = [&](int token) {
     if (warp != 0 || token == end || !ElectLane()) return;
+    FenceBeforeBulkCopy();
     Barrier& landed = shared.keys_landed;
     landed.ArriveExpecting(sizeof shared.keys + sizeof shared.rotated);
     landed.Copy(shared.keys, job.piece.keys + (of_head + token),
@@ -256,6 +257,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
   };
   const auto fetch_values = [&](int token) {
     if (warp != 1 || token == end || !ElectLane()) return;
+    FenceBeforeBulkCopy();
     Barrier& landed = shared.values_landed;
     landed.ArriveExpecting(sizeof shared.values);
     landed.Copy(shared.values, job.piece.values + (of_head + token),
