@@ -33,7 +33,12 @@ Answers Continue(Backend& backend, Shard shard, KvFormat format, bool dealt) {
   model.target.num_experts_per_tok = model.target.n_routed_experts;
   model.kv_format = format;
   model.deals_kv = dealt;
-  Harness harness(backend, model, shard, kLimits);
+  // Threads that share a GPU must do without cuBLAS, whose first call waits for
+  // every kernel, another rank's too. The warm-up runs the largest step.
+  StepLimits limits = kLimits;
+  if (backend.has_graphs())
+    limits.chunk_tokens = kSameBitsRows - limits.tree_rows;
+  Harness harness(backend, model, shard, limits);
   OrDie(backend.AwaitPeers());
   OrDie(harness.rank().AddHostTier(kPromptPages));
   harness.FillPools(Harness::kPoison);
@@ -45,11 +50,8 @@ Answers Continue(Backend& backend, Shard shard, KvFormat format, bool dealt) {
   Tokens prompt;
   for (int i = 0; i <= kPromptPages * kPageTokens; ++i)
     prompt.push_back(phrase[i % phrase.size()]);
-  // Threads that share a GPU must do without cuBLAS, whose first call waits for
-  // every kernel, another rank's too.
-  const int chunk = backend.has_graphs() ? kSameBitsRows : kLimits.chunk_tokens;
-  harness.Prefill(0, prompt, chunk);
-  harness.Prefill(1, prompt, chunk);
+  harness.Prefill(0, prompt, limits.chunk_tokens);
+  harness.Prefill(1, prompt, limits.chunk_tokens);
   StepPlan copy = {
       .resets = {{2, {kPromptPages * kPageTokens, prompt.back()}}}};
   for (int index = 0; index < kPromptPages; ++index) {
