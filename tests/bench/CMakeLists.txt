@@ -8,6 +8,8 @@ add_executable(kdtree-bench fake_checkpoint.cc load.cc attention.cc main.cc rank
                speculation.cc tree_kernels.cc)
 target_link_libraries(kdtree-bench PRIVATE kdtree_schedule kdtree_step kdtree_cpu kdtree_cuda CLI11::CLI11
                       kdtree_engine kdtree_projection kdtree_serving nlohmann_json::nlohmann_json spdlog::spdlog)
+# The load benchmarks fail if their checkpoint no longer fits the loader.
+add_test(NAME LoadBenchmark.PlansItsCheckpoint COMMAND kdtree-bench load-plan --layers 2)
 
 add_executable(kdtree-front-end-bench front_end.cc)
 target_link_libraries(kdtree-front-end-bench PRIVATE kdtree_server_fakes)

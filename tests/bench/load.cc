@@ -34,7 +34,7 @@ Manifest Describe(const Backend& backend, int layers, Shard shard,
   config.num_hidden_layers = layers;
   Arena arena(memory);
   Manifest manifest;
-  ManifestWriter writer(backend, arena, manifest);
+  ManifestWriter writer(backend, arena, manifest, config.quantization);
   DescribeKimi(config, shard, writer);
   return manifest;
 }

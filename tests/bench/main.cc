@@ -244,7 +244,7 @@ absl::Status Run(const Benchmark& benchmark, bool on_gpu, CudaOptions options,
     std::cout << '\n';
     auto& entry = json["results"].emplace_back();
     for (const auto& [name, value] : figures) {
-      std::cout << absl::StrFormat("%*.*g", name.size() + 4,
+      std::cout << absl::StrFormat(" %*.*g", name.size() + 3,
                                    value < 1e4 ? 4 : 7, value);
       entry[name] = value;
     }

@@ -220,6 +220,7 @@ std::vector<StepPlan> RestoreBeside(const Request& other, double step_seconds) {
 
 std::vector<size_t> Restores(const std::vector<StepPlan>& plans) {
   std::vector<size_t> counts;
+  counts.reserve(plans.size());
   for (const StepPlan& plan : plans) counts.push_back(plan.restores.size());
   return counts;
 }
