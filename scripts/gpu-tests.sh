@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs every test and benchmark that needs a GPU, on the first that is visible. On an H200 that
-# takes about 12 minutes. It builds nothing, so the build may come from another machine.
+# takes about 14 minutes. It builds nothing, so the build may come from another machine.
 #
 # Usage: scripts/gpu-tests.sh [all | PART...]
 #
