@@ -49,10 +49,12 @@ class CpuBackend : public Backend {
   void Mlp(const MlpParams& params) override;
   void Moe(const MoeParams& params) override;
 
-  // attention.cc
+  // mla.cc
   void PlanAttention(const Batch&, const KvShare&) override {}
   void MlaProject(const MlaProjectParams& params) override;
   void MlaAttend(const MlaAttendParams& params) override;
+
+  // draft_attention.cc
   void DraftAttend(const DraftAttendParams& params) override;
   void StoreDraftKv(const StoreDraftKvParams& params) override;
 
