@@ -75,9 +75,9 @@ class Rank : public StepRunner {
   absl::StatusOr<StepResult> Collect() override;
   absl::StatusOr<std::span<const Tree>> AwaitTrees() override;
   void Constrain(const StepMasks& masks) override;
-  double step_seconds() const override { return step_seconds_; }
-  std::span<const DraftRecord> drafts() const override { return drafts_; }
-  std::span<const Choice> scores() const override { return scores_; }
+  double step_seconds() const override { return last_.seconds; }
+  std::span<const DraftRecord> drafts() const override { return last_.drafts; }
+  std::span<const Choice> scores() const override { return last_.scores; }
 
   // From a masked step's Launch until its Constrain.
   bool awaits_masks() const { return awaits_masks_; }
@@ -86,13 +86,14 @@ class Rank : public StepRunner {
   // The last layer's routing of the tree rows in the step last collected, valid
   // as long as its result. Any difference between ranks in an earlier layer's
   // output shows in it. Empty for a rank that has the whole model.
-  std::span<const Route> last_routes() const;
+  std::span<const Route> last_routes() const { return last_.routes; }
+
+  const RequestState& state() const { return layout_.state; }
 
   // For tests and benchmarks. Launch calls `hook` in every step that drafts,
   // outside any graph, and it may enqueue work that rewrites the candidates.
   void set_draft_hook(DraftHook hook) { draft_hook_ = std::move(hook); }
   const Layout& layout() const { return layout_; }
-  const RequestState& state() const { return layout_.state; }
   const Workspace& workspace() const { return layout_.workspace; }
 
  private:
@@ -104,7 +105,7 @@ class Rank : public StepRunner {
     Buffer masks = {nullptr, nullptr};
     Buffer scores = {nullptr, nullptr};
     size_t route_count = 0;
-    int score_count = 0;
+    size_t score_count = 0;
     Batch batch;
     int streams = 0;
     int capacity = 0;  // Of its PackedResult.
@@ -113,10 +114,21 @@ class Rank : public StepRunner {
     Backend::Mark done = 0;
   };
 
-  Rank(Backend& backend, RankSpec spec, Buffer memory, int pages);
+  // What a step leaves beside its StepResult. The spans are of its Flight.
+  struct Collected {
+    double seconds = 0;
+    std::span<const DraftRecord> drafts;
+    std::span<const Choice> scores;
+    std::span<const Route> routes;
+  };
 
+  // rank_load.cc
+  Rank(Backend& backend, RankSpec spec, Buffer memory, int pages);
+  absl::Status AllocatePinned();
   absl::Status LoadModels(const WeightSource& source);
   absl::Status WarmUp();
+
+  // rank.cc
   void Enqueue(const StepPlan& plan, int leading_chunks);
   void Upload(const StepPlan& plan, Flight& flight);
   void DownloadTrees(int streams);
@@ -137,9 +149,7 @@ class Rank : public StepRunner {
   std::array<Flight, kStepsInFlight> flights_;
   uint64_t launched_ = 0;
   uint64_t collected_ = 0;
-  double step_seconds_ = 0;
-  std::span<const DraftRecord> drafts_;
-  std::span<const Choice> scores_;
+  Collected last_;
 
   // For the masked step that was launched last.
   bool awaits_masks_ = false;
