@@ -84,12 +84,12 @@ void KvCache::Save(Lease& lease, Prefix computed) {
 
 int KvCache::Restore(Lease& lease, StepPlan& plan,
                      std::optional<double> seconds) {
-  const int most =
-      seconds
-          ? static_cast<int>(std::min<double>(
-                std::max<double>(*seconds * kRestoresPerSecond, kLeastRestores),
-                most_moves_))
-          : most_moves_;
+  int most = most_moves_;
+  if (seconds) {
+    const int least = std::min(kLeastRestores, most);
+    most = static_cast<int>(
+        std::clamp<double>(*seconds * kRestoresPerSecond, least, most));
+  }
   const int first = lease.restored_;
   while (lease.restoring() && std::ssize(plan.restores) < most) {
     const int index = lease.restored_++;
