@@ -1,6 +1,6 @@
 add_subdirectory(check)
-add_library(kdtree_rendezvous STATIC rendezvous.cc)
-target_link_libraries(kdtree_rendezvous PUBLIC kdtree_base Threads::Threads)
+add_library(kdtree_rendezvous INTERFACE)
+target_link_libraries(kdtree_rendezvous INTERFACE kdtree_base Threads::Threads)
 
 add_library(kdtree_decode STATIC decode.cc)
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <memory>
 #include <string>
 #include <vector>
 
@@ -25,8 +24,5 @@ class Rendezvous {
   virtual absl::StatusOr<std::vector<std::string>> AllGather(
       std::string mine, std::chrono::milliseconds limit) = 0;
 };
-
-// One Rendezvous for each rank, by rank, where ranks are threads.
-std::vector<std::unique_ptr<Rendezvous>> MakeThreadRendezvous(int ranks);
 
 }  // namespace kdtree

@@ -9,8 +9,8 @@
 #include "kernels/cuda/collectives/choice.h"
 #include "kernels/cuda/collectives/host_settings.h"
 #include "kernels/cuda/collectives/meeting.h"
-#include "kernels/rendezvous.h"
 #include "tests/checkpoint/scratch_dir.h"
+#include "tests/kernels/thread_rendezvous.h"
 #include "tests/testing.h"
 
 namespace kdtree::cuda {

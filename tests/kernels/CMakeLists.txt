@@ -1,3 +1,6 @@
+add_library(kdtree_thread_rendezvous STATIC thread_rendezvous.cc)
+target_link_libraries(kdtree_thread_rendezvous PUBLIC kdtree_base Threads::Threads)
+
 add_library(kdtree_rig INTERFACE)
 target_link_libraries(kdtree_rig INTERFACE kdtree_check kdtree_cpu kdtree_cuda)
 

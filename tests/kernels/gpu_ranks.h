@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/cuda/backend.h"
-#include "kernels/rendezvous.h"
+#include "tests/kernels/thread_rendezvous.h"
 #include "tests/testing.h"
 
 namespace kdtree {

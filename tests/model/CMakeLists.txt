@@ -10,4 +10,4 @@ add_custom_command(
 kdtree_test(model_test
   SOURCES dealt_test.cc halves_test.cc harness.cc host_tier_test.cc loader_test.cc
           real_shape_test.cc reference_test.cc step_test.cc ${expected}
-  LIBRARIES kdtree_cpu kdtree_cuda kdtree_kdtr kdtree_step spdlog::spdlog)
+  LIBRARIES kdtree_cpu kdtree_cuda kdtree_kdtr kdtree_step kdtree_thread_rendezvous spdlog::spdlog)

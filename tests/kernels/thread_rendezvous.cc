@@ -1,4 +1,4 @@
-#include "kernels/rendezvous.h"
+#include "tests/kernels/thread_rendezvous.h"
 
 #include <algorithm>
 #include <condition_variable>
