@@ -147,27 +147,25 @@ class Listener final : public LeaderLink, private v1::Ranks::Service {
 
   absl::Status Admit(const v1::Greeting& greeting) {
     const int rank = greeting.rank();
-    const auto refusal = [rank](const auto&... why) {
-      return absl::FailedPreconditionError(
-          absl::StrCat(NameRanks({rank}), why...));
-    };
     if (greeting.version() != KDTREE_VERSION) {
-      return Refuse(refusal(" runs version ", absl::CEscape(greeting.version()),
-                            ", but rank 0 runs " KDTREE_VERSION));
+      return Refuse(rank, " runs version ", absl::CEscape(greeting.version()),
+                    ", but rank 0 runs " KDTREE_VERSION);
     }
     if (greeting.ranks() != peers_.ranks()) {
-      return Refuse(refusal(" has --tensor-parallel-size ", greeting.ranks(),
-                            ", but rank 0 has ", peers_.ranks()));
+      return Refuse(rank, " has --tensor-parallel-size ", greeting.ranks(),
+                    ", but rank 0 has ", peers_.ranks());
     }
     if (rank < 1 || rank >= peers_.ranks() || joined_[rank].exchange(true)) {
-      return Refuse(
-          refusal(" is taken: each machine needs its own --node-rank"));
+      return Refuse(rank, " is taken: each machine needs its own --node-rank");
     }
     return absl::OkStatus();
   }
 
   // A complete group carries on; one that is waiting would wait in vain.
-  absl::Status Refuse(const absl::Status& why) {
+  template <typename... Parts>
+  absl::Status Refuse(int rank, const Parts&... parts) {
+    absl::Status why = absl::FailedPreconditionError(
+        absl::StrCat(NameRanks({rank}), parts...));
     if (std::all_of(joined_.begin() + 1, joined_.end(), std::identity())) {
       spdlog::warn("turned away a follower: {}", std::string(why.message()));
     } else {

@@ -9,10 +9,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "base/check.h"
 #include "base/file.h"
-#include "base/mapped_file.h"
 #include "base/status.h"
 
 namespace kdtree {
@@ -34,11 +32,10 @@ std::string RandomToken() {
 }
 
 absl::StatusOr<Secret> Secret::Read(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
-  const absl::string_view text = absl::StripAsciiWhitespace(absl::StripPrefix(
-      {file.contents().data(), file.contents().size()}, kByteOrderMark));
+  ASSIGN_OR_RETURN(std::string text, ReadTextFile(path, /*max_bytes=*/1 << 20));
+  absl::StripAsciiWhitespace(&text);
   if (text.size() >= kLeastBytes && text.size() <= kMostBytes) {
-    return Secret(std::string(text));
+    return Secret(std::move(text));
   }
   return absl::InvalidArgumentError(absl::StrCat(
       path.string(), ": the secret has ", text.size(), " bytes, but must have ",
