@@ -2,7 +2,7 @@ set(without_cuda driver.cc collectives/choice.cc collectives/host_settings.cc)
 
 if(NOT KDTREE_CUDA)
   add_library(kdtree_cuda absent.cc ${without_cuda})
-  target_link_libraries(kdtree_cuda PUBLIC kdtree_rendezvous)
+  target_link_libraries(kdtree_cuda PUBLIC kdtree_base Threads::Threads)
   return()
 endif()
 
@@ -29,6 +29,6 @@ add_library(kdtree_cuda ${without_cuda}
   sample.cu settle.cu top_candidates.cu tree_accept.cu tree_build.cu weights.cu)
 target_compile_options(kdtree_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
-target_link_libraries(kdtree_cuda PUBLIC kdtree_rendezvous PRIVATE CUDA::cublas CUDA::cudart_static
+target_link_libraries(kdtree_cuda PUBLIC kdtree_base Threads::Threads PRIVATE CUDA::cublas CUDA::cudart_static
                       ${NCCL_LIBRARY} spdlog::spdlog)
 target_include_directories(kdtree_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})

@@ -99,7 +99,7 @@ __device__ __forceinline__ void AddAndNormalize(const AddNormParams& p,
                                                 const Place& place, Sum sum) {
   StartNextKernel();
   RowShared& shared = *PinnedSharedMemory<RowShared>();
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const int spans = CeilDiv(p.width, kSpanColumns);
   if (place.blocks > 1) {
     if (threadIdx.x == 0) {

@@ -3,7 +3,6 @@
 #include <cstdint>
 
 #include "kernels/cuda/math.cuh"
-#include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/tree.h"
 
 namespace kdtree::cuda {
@@ -26,7 +25,7 @@ __global__ void __launch_bounds__(kThreads)
   const int moves = acceptance.accept_len - 1;
 
   // Lane i looks up the cells of move i for its warp.
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   int from_cell = 0;
   int to_cell = 0;
   if (lane < moves) {

@@ -23,7 +23,7 @@ struct Bf16Decoder {
   __device__ __forceinline__ static Packed Fetch(const Panel& panel, int,
                                                  LoadCodes load) {
     const auto operand = [&](int i) {
-      return load(&panel.operands[i][threadIdx.x % kWarpSize]);
+      return load(&panel.operands[i][Lane()]);
     };
     return {{operand(0), operand(1)}, {operand(2), operand(3)}};
   }
@@ -36,8 +36,7 @@ struct Bf16Decoder {
     const GroupOperands all =
         Arrange([&](int feature, int i) { return from.Codes(feature, i); });
     for (int i = 0; i < 4; ++i) {
-      panel.operands[i][threadIdx.x % kWarpSize] =
-          i < 2 ? all.low[i] : all.high[i - 2];
+      panel.operands[i][Lane()] = i < 2 ? all.low[i] : all.high[i - 2];
     }
   }
 };
@@ -60,7 +59,7 @@ struct Fp8Decoder {
   template <typename LoadCodes>
   __device__ __forceinline__ static Packed Fetch(const Panel& panel, int group,
                                                  LoadCodes load) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = Lane();
     return {{load(&panel.codes[group][0][lane]),
              load(&panel.codes[group][1][lane])},
             panel.scales[group]};
@@ -75,7 +74,7 @@ struct Fp8Decoder {
   }
 
   __device__ static void Pack(const LaneRows& from, Panel& panel, int group) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = Lane();
     for (int i = 0; i < 2; ++i) {
       panel.codes[group][i][lane] =
           EachFeature([&](int feature) { return from.Codes(feature, i); });
@@ -121,7 +120,7 @@ struct Nvfp4Decoder {
   template <typename LoadCodes>
   __device__ __forceinline__ static Packed Fetch(const Panel& panel, int group,
                                                  LoadCodes load) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = Lane();
     return {load(&panel.codes[group][lane]), panel.scales[group][lane / 2]};
   }
 
@@ -139,7 +138,7 @@ struct Nvfp4Decoder {
   }
 
   __device__ static void Pack(const LaneRows& from, Panel& panel, int group) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = Lane();
     panel.codes[group][lane] = EachFeature([&](int feature) -> uint32_t {
       const uint32_t scale = from.Scale<uint8_t>(feature);
       if (scale % 0x80 == 0) return 0;

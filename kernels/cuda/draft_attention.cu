@@ -16,7 +16,6 @@
 #include "kernels/cuda/draft_head.cuh"
 #include "kernels/cuda/draft_merge.h"
 #include "kernels/cuda/math.cuh"
-#include "kernels/cuda/ptx.cuh"
 
 namespace kdtree::cuda {
 namespace {
@@ -185,18 +184,18 @@ struct Softmax {
 class WarpAttention {
  public:
   __device__ WarpAttention(const Shared& shared, float scale) : scale_(scale) {
-    const int row = threadIdx.x / kWarpSize * 16 + lane() % 16;
+    const int row = threadIdx.x / kWarpSize * 16 + Lane() % 16;
 #pragma unroll
     for (int k = 0; k < kHeadDim / 16; ++k) {
       queries_[k] =
-          LoadMatrices(&shared.queries[row][16 * k + lane() / 16 * 8]);
+          LoadMatrices(&shared.queries[row][16 * k + Lane() / 16 * 8]);
     }
   }
 
   __device__ void Attend(const DraftSplit& split, int index,
                          const DraftTile& tile) {
     float4 scores[kPageTokens / 8] = {};
-    Score(tile, split.SeenBy(lane() / 4, index), scores);
+    Score(tile, split.SeenBy(Lane() / 4, index), scores);
 
     float2 peaks = {-INFINITY, -INFINITY};
 #pragma unroll
@@ -219,7 +218,7 @@ class WarpAttention {
 #pragma unroll
       for (int n = 0; n < kHeadDim / 8; n += 2) {
         const uint4 values = LoadMatricesTransposed(
-            &tile[16 * k + lane() % 16][kHeadDim + 8 * (n + lane() / 16)]);
+            &tile[16 * k + Lane() % 16][kHeadDim + 8 * (n + Lane() / 16)]);
         Mma(sums_[n], weights, values.x, values.y);
         Mma(sums_[n + 1], weights, values.z, values.w);
       }
@@ -234,11 +233,11 @@ class WarpAttention {
       const int head = split.first_head + threadIdx.x / kWarpSize * 2 + half;
       if (head >= split.end_head) continue;
       const int64_t query =
-          (int64_t{blockIdx.x} * kBlockSize + lane() / 4) * heads + head;
-      if (lane() % 4 == 0) {
+          (int64_t{blockIdx.x} * kBlockSize + Lane() / 4) * heads + head;
+      if (Lane() % 4 == 0) {
         partials.log_masses[query] = softmax_[half].peak + log2f(mass);
       }
-      float* out = partials.values + query * kHeadDim + lane() % 4 * 2;
+      float* out = partials.values + query * kHeadDim + Lane() % 4 * 2;
       const float scale = mass > 0 ? 1 / mass : 0;
 #pragma unroll
       for (int n = 0; n < kHeadDim / 8; ++n) {
@@ -250,8 +249,6 @@ class WarpAttention {
   }
 
  private:
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
-
   __device__ void Score(const DraftTile& tile, Visible visible,
                         float4 (&scores)[kPageTokens / 8]) const {
 #pragma unroll
@@ -259,14 +256,14 @@ class WarpAttention {
 #pragma unroll
       for (int n = 0; n < kPageTokens / 8; ++n) {
         const uint4 keys =
-            LoadMatrices(&tile[8 * n + lane() % 8][16 * k + lane() / 8 * 8]);
+            LoadMatrices(&tile[8 * n + Lane() % 8][16 * k + Lane() / 8 * 8]);
         Mma(scores[n], queries_[k], keys.x, keys.y);
         Mma(scores[n], queries_[k + 1], keys.z, keys.w);
       }
     }
 #pragma unroll
     for (int n = 0; n < kPageTokens / 8; ++n) {
-      const int token = 8 * n + lane() % 4 * 2;
+      const int token = 8 * n + Lane() % 4 * 2;
       const float even = visible.Has(token) ? 0 : -INFINITY;
       const float odd = visible.Has(token + 1) ? 0 : -INFINITY;
       scores[n] = scores[n] * scale_ + float4{even, odd, even, odd};

@@ -110,7 +110,7 @@ class Bf16Feed {
                                         const DraftSplit& split, int tile) {
     if (tile < split.end_tile) {
       const TileSource source(params, split, tile, KvFormat::kReal);
-      const int column = threadIdx.x % kWarpSize * kTilePiece;
+      const int column = Lane() * kTilePiece;
       DraftTile& stage = tiles_[(tile - split.first_tile) % kStages];
 #pragma unroll
       for (int i = 0; i < kPageTokens; i += kFeedThreads / kWarpSize) {
@@ -186,7 +186,7 @@ class Fp8Feed {
     __syncwarp();
     if (tile == 0 && FirstToken() == 0) return;
     const int index = tile - split.first_tile;
-    const int column = threadIdx.x % kWarpSize * kTilePiece;
+    const int column = Lane() * kTilePiece;
     const int part = column / kHeadDim;
     const Fp8Head* heads = &heads_[index % kStages][FirstToken()];
     uint2 codes[kWarpTokens];

@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "kernels/cuda/math.cuh"
-#include "kernels/cuda/ptx.cuh"
 #include "kernels/ops.h"
 
 namespace kdtree::cuda {

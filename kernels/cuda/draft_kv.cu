@@ -5,7 +5,6 @@
 #include "kernels/cuda/draft.h"
 #include "kernels/cuda/draft_head.cuh"
 #include "kernels/cuda/math.cuh"
-#include "kernels/cuda/ptx.cuh"
 #include "kernels/fp8.h"
 
 namespace kdtree::cuda {

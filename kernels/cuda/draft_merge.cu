@@ -4,7 +4,6 @@
 
 #include "kernels/cuda/draft_merge.h"
 #include "kernels/cuda/math.cuh"
-#include "kernels/cuda/ptx.cuh"
 
 namespace kdtree::cuda {
 namespace {
@@ -34,7 +33,7 @@ __global__ void __launch_bounds__(kMaxMergeWarps* kWarpSize)
   const int row = blockIdx.x;
   const int head = blockIdx.y;
   const int warps = blockDim.x / kWarpSize;
-  const int column = threadIdx.x % kWarpSize * 4;
+  const int column = Lane() * 4;
   const bool padding = params.batch.rows[row].is_padding();
   AwaitPreviousKernel();
 

@@ -74,7 +74,7 @@ template <Half kHalf>
 __device__ __forceinline__ void StoreStrip(const HalfJob& job,
                                            const Visit* visits, int count,
                                            int strip, const StripSums& sums) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const int feature = strip * kPanelFeatures + lane / 4 * 4;
   Bf16* const first = job.out + (kHalf == Half::kUp ? feature / 2 : feature);
   const auto store = [&](int place, float4 values) {

@@ -96,7 +96,7 @@ class InputRing {
 
   // Returns the lane's pieces of `step`, for the first tile.
   __device__ __forceinline__ const uint4* Await(int step) {
-    const uint4* line = shared().inputs[stage_][0][threadIdx.x % kWarpSize / 4];
+    const uint4* line = shared().inputs[stage_][0][Lane() / 4];
     stage_ ^= 1;
     if (kHalf == Half::kUp || unread_ > 0) {
       AwaitCopies<0>();
@@ -173,7 +173,7 @@ __device__ __forceinline__ void StoreSums(
   constexpr int kStripOutputs = kPanelFeatures / (kHalf == Half::kUp ? 2 : 1);
   const Visit* visits = job.groups.VisitsOf(group.expert) + group.first_visit;
   const float2 gains = job.GainsOf<Decoder>(group.expert);
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   Bf16* first = Pinned(job.out + first_strip * kStripOutputs +
                        lane / 4 * kStripOutputs / 8);
 #pragma unroll

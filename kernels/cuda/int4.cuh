@@ -34,7 +34,7 @@ struct Int4Decoder {
   template <typename LoadCodes>
   __device__ __forceinline__ static Packed Fetch(const Panel& panel, int group,
                                                  LoadCodes load) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = Lane();
     return {load(&panel.codes[group][lane]), panel.scales[lane / 4][group]};
   }
 
@@ -57,7 +57,7 @@ struct Int4Decoder {
   }
 
   __device__ static void Pack(const LaneRows& from, Panel& panel, int group) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = Lane();
     panel.codes[group][lane] = EachFeature([&](int feature) {
       const uint32_t codes = from.Codes(feature, 0);
       uint32_t paired = 0;

@@ -48,7 +48,7 @@ struct NarrowLinear {
     t.ahead.Prepare();
     const Product& product = group < t.first_groups ? job.first : job.second;
     const Matrix weight = product.weight;
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = Lane();
     const int warp = WarpIndex();
     const int slice_bits = __ffs(t.slices) - 1;
     const int block_features = (kWarps >> slice_bits) * kFeatures;

@@ -122,12 +122,12 @@ struct Bf16Lines {
   };
 
   __device__ __forceinline__ static int WeightPlace(int first_line, int lines) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = Lane();
     return PlaceOf(first_line + lane % lines, lane / 16);
   }
 
   __device__ __forceinline__ static int InputPlace(int first_line, int lines) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = Lane();
     return PlaceOf(first_line + min(lane % 8, lines - 1), lane / 8);
   }
 
@@ -192,8 +192,7 @@ __device__ __forceinline__ void MultiplyQuarter(
 template <int kStride>
 __device__ __forceinline__ void StoreSums(float* first, float4 sums) {
   static_assert(kStride % 16 == 4, "avoids bank conflicts");
-  float* to =
-      first + threadIdx.x % 4 * 2 * kStride + threadIdx.x % kWarpSize / 4;
+  float* to = first + threadIdx.x % 4 * 2 * kStride + Lane() / 4;
   to[0] = sums.x;
   to[kStride] = sums.y;
   to[8] = sums.z;

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/ptx/arithmetic.cuh"
+#include "kernels/cuda/ptx/memory.cuh"
+#include "kernels/cuda/ptx/order.cuh"
 #include "kernels/cuda/real.h"
 #include "kernels/ops.h"
 

@@ -20,7 +20,7 @@ constexpr int kColumnGroups = kHeadDim / 32;
 
 // A warp writes one row's cell.
 __device__ void CacheRows(const MlaProjectParams& p, const MlaProjections& in) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const uint64_t turns = p.rotary.turns[lane];
   uint2 gain[kLatentPieces];
 #pragma unroll
@@ -56,7 +56,7 @@ __device__ void CacheRows(const MlaProjectParams& p, const MlaProjections& in) {
 // A warp keeps 16 rows of one head's key_up in registers.
 __device__ void AbsorbQueries(const MlaProjectParams& p,
                               const MlaProjections& in) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const int warp = threadIdx.x / kWarpSize;
   const int heads = p.weights.heads;
   const int head = blockIdx.x / kBlocksPerHead;

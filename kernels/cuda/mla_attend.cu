@@ -133,7 +133,7 @@ class Teams {
       for (int apart = nth; apart < kTeamWarps; apart += kRows) {
         if (apart == 0) continue;
         auto& part = rows_[member_ ^ apart].scores[kQuarters - 1 - apart];
-        part[eight][threadIdx.x % kWarpSize] = scores;
+        part[eight][Lane()] = scores;
       }
     });
     return own;
@@ -234,7 +234,7 @@ class Relay {
       auto& part = baton().scores[quarter];
       scorer.Score(feed_.AwaitTile(index_),
                    [&](int /*nth*/, int eight, float2 scores) {
-                     part[eight][threadIdx.x % kWarpSize] = scores;
+                     part[eight][Lane()] = scores;
                    });
       shared_.scored.Pass(index_);
       shared_.freed.Pass(index_);

@@ -15,7 +15,7 @@ inline constexpr int kLatentPieces = kLatentDim / (4 * kWarpSize);
 __device__ __forceinline__ void StoreMlaCell(
     const KvPool& pool, int layer, int cell,
     const float4 (&latent)[kLatentPieces], float2 rope) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   if (!pool.share.Holds(cell)) return;
   Bf16* values = AsBf16(pool.data) + pool.Offset(layer, pool.share.Place(cell));
   if (pool.format == KvFormat::kReal) {

@@ -214,7 +214,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 3)
   StartNextKernel();
   const MlaAttendParams& p = job.p;
   MergeShared& shared = *PinnedSharedMemory<MergeShared>();
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const int warp = WarpIndex();
   const int first_row = blockIdx.z * (kWorkers >> job.row_worker_bits);
   const int rows =

@@ -155,7 +155,7 @@ class Scorer {
     }
   }
 
-  const unsigned lane_ = threadIdx.x % kWarpSize;
+  const unsigned lane_ = Lane();
   const unsigned quarter_ = WarpIndex() & (kQuarters - 1);
   const int latent_offset_ = OffsetOf(LatentDimOf<Cells::kRun>(quarter_));
   const int rope_offset_ = OffsetOf(RopeDimOf(quarter_));
@@ -292,7 +292,7 @@ class Weigher {
     return factor;
   }
 
-  const unsigned lane_ = threadIdx.x % kWarpSize;
+  const unsigned lane_ = Lane();
   const int row_;
   Places scales_;
   float limit_ = kNoLimit;  // Of the scores that suit the exponent.
@@ -405,7 +405,7 @@ class Mixer {
            uint4{pair(0), pair(1), pair(2), pair(3)});
   }
 
-  const unsigned lane_ = threadIdx.x % kWarpSize;
+  const unsigned lane_ = Lane();
   const unsigned warp_ = WarpIndex() & (kWarps - 1);
   const int offset_ =
       Pinned(Cells::ValuesOffset(lane_) + warp_ * kWarpDims * Cells::kDimBytes);

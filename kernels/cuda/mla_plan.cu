@@ -216,7 +216,7 @@ __device__ float Price(const PlanJob& job, Way way) {
   float total = 0;
   float dearest = 0;
   float partials = 0;
-  for (int r = threadIdx.x % kWarpSize; r < job.batch.size; r += kWarpSize) {
+  for (int r = Lane(); r < job.batch.size; r += kWarpSize) {
     const RowWork work(job, r, way);
     const int2 costs = work.Costs();
     total += static_cast<float>(costs.x);

@@ -16,8 +16,7 @@ __device__ inline float QueryInverseRms(const MlaWeights& weights,
   const int rank = weights.query_rank();
   const float* latent = in.down + int64_t{row} * weights.down.rows;
   float squares = 0;
-  for (int first = threadIdx.x % kWarpSize * 4; first < rank;
-       first += kAtOnce * 128) {
+  for (int first = Lane() * 4; first < rank; first += kAtOnce * 128) {
     float4 loaded[kAtOnce] = {};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {

@@ -4,7 +4,6 @@
 
 #include "kernels/cuda/math.cuh"
 #include "kernels/cuda/move_pages.h"
-#include "kernels/cuda/ptx.cuh"
 
 namespace kdtree::cuda {
 namespace {

@@ -51,14 +51,14 @@ __device__ __forceinline__ float2& PairOf(float4& fragment, int half) {
 // Calls `visit(band, half, row)` for each of the lane's rows of the warp's.
 template <typename Visit>
 __device__ __forceinline__ void ForEachRow(Visit visit) {
-  const int first = threadIdx.x % kWarpSize / 4;
+  const int first = Lane() / 4;
 #pragma unroll
   for (int i = 0; i < 2 * kBands; ++i) visit(i / 2, i % 2, i * 8 + first);
 }
 
 __device__ __forceinline__ void Score(const AttendShared& shared,
                                       Fragments<kTileKeys>& scores) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const auto* queries = shared.queries[threadIdx.x / kWarpSize];
   const int key = lane / 16 * 8 + lane % 8;
 #pragma unroll
@@ -139,7 +139,7 @@ class WarpSums {
 
   __device__ __forceinline__ void Add(const AttendShared& shared,
                                       Fragments<kTileKeys>& scores) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = Lane();
 #pragma unroll
     for (int k = 0; k < kTileKeys / 16; ++k) {
       uint4 weights[kBands];
@@ -210,7 +210,7 @@ class WarpSums {
 __device__ __forceinline__ void LoadBand(const PieceJob& job, int head,
                                          int first_row,
                                          uint4 (&to)[kQuerySteps][kWarpSize]) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const auto pair = [&](int half, int column) {
     const int64_t row = min(first_row + half * 8 + lane / 4, job.rows - 1);
     return Load<uint32_t>(job.queries + (row * job.heads + head) * kMlaCellDim +

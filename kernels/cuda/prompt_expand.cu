@@ -42,7 +42,7 @@ __device__ int Item() { return blockIdx.x * kWarps + threadIdx.x / kWarpSize; }
 __global__ void RotateQueriesKernel(const __grid_constant__ MlaProjectParams p,
                                     MlaProjections in) {
   AwaitPreviousKernel();
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const int64_t row = Item();
   if (row >= p.batch.size) return;
   const float inverse_rms = QueryInverseRms(p.weights, in, row);
@@ -80,7 +80,7 @@ __global__ void PackShareKernel(const __grid_constant__ MlaAttendParams p,
   if (position >= job.end) return;
   const int place = cache.share.Place(p.batch.page_table.Cell(slot, position));
   const Bf16* from = AsBf16(cache.data) + cache.Offset(p.layer, place);
-  for (int i = threadIdx.x % kWarpSize * 8; i < cache.width; i += kWarpSize * 8)
+  for (int i = Lane() * 8; i < cache.width; i += kWarpSize * 8)
     Store(out + Item() * cache.width + i, Load<uint4>(from + i));
 }
 
@@ -105,8 +105,7 @@ __global__ void GatherKernel(const __grid_constant__ MlaAttendParams p,
                              int slot, const __grid_constant__ PieceJob job) {
   AwaitPreviousKernel();
   const int position = job.begin + Item();
-  for (int column = threadIdx.x % kWarpSize * 8; column < kMlaCellDim;
-       column += kWarpSize * 8) {
+  for (int column = Lane() * 8; column < kMlaCellDim; column += kWarpSize * 8) {
     uint4 values = {};
     if (position < job.end && p.cache.share.is_dealt()) {
       const int ranks = p.cache.share.ranks;
@@ -147,7 +146,7 @@ __global__ void MergeSplitsKernel(RunningSums sums, int splits, int items,
                                   Bf16* out) {
   AwaitPreviousKernel();
   if (Item() >= items) return;
-  const int column = threadIdx.x % kWarpSize * 4;
+  const int column = Lane() * 4;
   float largest = -INFINITY;
   for (int i = Item(); i < splits * items; i += items)
     largest = fmaxf(largest, sums.states[i].max);

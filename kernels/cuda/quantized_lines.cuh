@@ -109,11 +109,11 @@ struct QuantizedLines {
   };
 
   __device__ __forceinline__ static int WeightPlace(int first_line, int) {
-    return first_line * kStepChunks + threadIdx.x % kWarpSize;
+    return first_line * kStepChunks + Lane();
   }
 
   __device__ __forceinline__ static int InputPlace(int first_line, int lines) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = Lane();
     return PlaceOf(first_line + min(lane / 4, lines - 1), lane % 4 * 2);
   }
 

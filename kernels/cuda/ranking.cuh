@@ -8,7 +8,6 @@
 #include <cstdint>
 
 #include "kernels/cuda/math.cuh"
-#include "kernels/cuda/ptx.cuh"
 
 namespace kdtree::cuda {
 
@@ -61,7 +60,7 @@ template <typename T, typename WarpReduce>
 __device__ __forceinline__ T BlockReduce(T value, WarpReduce warp_reduce) {
   static_assert(kRankingWarps * sizeof(T) <= sizeof(RankingSpace::by_warp));
   auto* by_warp = reinterpret_cast<T*>(SharedMemory<RankingSpace>()->by_warp);
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   value = warp_reduce(value);
   if (lane == 0) by_warp[threadIdx.x / kWarpSize] = value;
   __syncthreads();

@@ -182,7 +182,7 @@ class Router {
 
   const RouteJob& job_;
   const int row_;
-  const int lane_ = threadIdx.x % kWarpSize;
+  const int lane_ = Lane();
   const int warp_ = threadIdx.x / kWarpSize;
   Ranking& ranking_ = *PinnedSharedMemory<Ranking>();
   float biases_[kShare];

@@ -19,7 +19,6 @@
 #include "kernels/adjust.h"
 #include "kernels/arena.h"
 #include "kernels/cuda/math.cuh"
-#include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/ranking.cuh"
 #include "kernels/cuda/sample.h"
 #include "kernels/cuda/slices.cuh"
@@ -206,7 +205,7 @@ __device__ __forceinline__ void TallySlice(const HeldTokens& tokens,
       above.mass += masses[i];
     }
     above = {__reduce_add_sync(kAllLanes, above.tokens), WarpSum(above.mass)};
-    if (threadIdx.x % kWarpSize == 0) {
+    if (Lane() == 0) {
       shared.by_warp[threadIdx.x / kWarpSize][c] = above;
     }
   }

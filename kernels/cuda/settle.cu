@@ -1,4 +1,4 @@
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/ptx/order.cuh"
 #include "kernels/cuda/settle.h"
 
 namespace kdtree::cuda {

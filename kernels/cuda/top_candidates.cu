@@ -1,7 +1,7 @@
 // The best tokens of each slice, then the best of those. There is a row for
 // each depth of each stream.
 #include "kernels/arena.h"
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/math.cuh"
 #include "kernels/cuda/ranking.cuh"
 #include "kernels/cuda/sample.h"
 #include "kernels/cuda/slices.cuh"

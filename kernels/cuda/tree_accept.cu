@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "kernels/adjust.h"
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/math.cuh"
 #include "kernels/cuda/tree.h"
 #include "kernels/tree.h"
 

@@ -3,7 +3,6 @@
 #include <cstdint>
 
 #include "kernels/cuda/math.cuh"
-#include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/tree.h"
 #include "kernels/tree.h"
 #include "kernels/weigh.h"
@@ -28,7 +27,7 @@ __device__ __forceinline__ void StageDepth(const BuildTreesParams& params,
                                            const Stream& stream,
                                            int root_position, Shared& shared) {
   const int d = threadIdx.x / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const int count = d < params.depths ? stream.listed() : 0;
   if (lane >= count) return;
   const ScoredToken* listed = params.candidates[blockIdx.x].at[d];
@@ -90,7 +89,7 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void __launch_bounds__(kPruneWarps* kWarpSize)
     PruneTreesKernel(PruneTreesParams params) {
   const int stream = blockIdx.x;
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const int streams = *params.streams.count;
   const Pruning pruning = *params.pruning;
   AwaitPreviousKernel();

@@ -17,7 +17,7 @@ __global__ void PackExpertsKernel(PackExpertsParams p) {
   const int index = is_up ? blockIdx.x : blockIdx.x - shape.up_panels();
   const int strips = is_up ? shape.up_strips() : shape.down_strips();
   const int depth = is_up ? shape.up_depth() : shape.down_depth();
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const int group = threadIdx.x / kWarpSize;
   const LaneRows rows = {
       .matrix = is_up ? p.experts.gate_up : p.experts.down,

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) ChurnKernel(ChurnParams p) {
     ++checked;
   }
   checked = __reduce_add_sync(kAllLanes, checked);
-  if (threadIdx.x % kWarpSize == 0) atomicAdd(&p.tally->checked, checked);
+  if (Lane() == 0) atomicAdd(&p.tally->checked, checked);
   if (wrong > 0) atomicAdd(&p.tally->wrong, wrong);
 
   for (int i = first; i < p.next.rows * p.next.width; i += kStep) {

@@ -1,5 +1,5 @@
 #include "kernels/cuda/collectives/idle.h"
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/ptx/order.cuh"
 
 namespace kdtree::cuda {
 namespace {
