@@ -125,12 +125,8 @@ __device__ __forceinline__ void AddAndNormalize(const AddNormParams& p,
   if (!p.first && place.inside)
     values = {Load<float4>(residual), Load<float4>(residual + 4)};
   values.Add(sum());
-  // Explicit, so that no instance of this code is contracted differently.
-  const auto squares = [](float4 v) {
-    return fmaf(v.x, v.x, fmaf(v.y, v.y, fmaf(v.z, v.z, v.w * v.w)));
-  };
-  const float span =
-      WarpSum(place.inside ? squares(values.low) + squares(values.high) : 0);
+  const float span = WarpSum(
+      place.inside ? SumOfSquares(values.low) + SumOfSquares(values.high) : 0);
   if (place.blocks > 1) {
     if (lane < place.blocks && place.span < spans)
       shared.arrived.Send(lane, &shared.squares[place.span], span);

@@ -42,15 +42,21 @@ void CudaOps::MlaProject(const MlaProjectParams& p) {
   LinearOutput down = Rounded(
       low_rank ? workspace_.query_latents : workspace_.queries, w.query_rank());
   down.gain = w.query_norm;
+  down.squares = low_rank ? workspace_.query_squares : nullptr;
   down.exact = workspace_.mla_down;
-  cuda::Linear(queue_, blas_, {AsBf16(p.x), p.batch.size, {w.down, down}});
+  cuda::Linear(queue_, blas_,
+               {.x = AsBf16(p.x),
+                .rows = p.batch.size,
+                .first = {w.down, down},
+                .follows_all_reduce = collective_ != nullptr});
   if (low_rank) {
     cuda::Linear(queue_, blas_,
                  {workspace_.query_latents,
                   p.batch.size,
                   {w.query_up, Rounded(workspace_.queries, w.query_up.rows)}});
   }
-  const MlaProjections projections = {workspace_.mla_down, workspace_.queries};
+  const MlaProjections projections = {
+      workspace_.mla_down, workspace_.query_squares, workspace_.queries};
   MlaProjectParams absorbed = p;
   absorbed.batch = AbsorbedPart(p.batch);
   AbsorbAndCache(queue_, absorbed, projections);

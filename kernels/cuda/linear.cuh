@@ -1,6 +1,8 @@
 // Chooses the dense kernel for a batch of up to kSameBitsRows rows.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cuda/linear_narrow.cuh"
 #include "kernels/cuda/linear_wide.cuh"
 
@@ -12,11 +14,15 @@ template <typename Lines, typename Launch>
 void WithLinearKernel(const LinearJob& job, const Gpu& gpu, Launch launch) {
   const LinearTiling sliced = Slice(job, gpu);
   const int features = job.first.weight.rows + job.second.weight.rows;
+  // A matrix this small would leave multiprocessors idle, unless its blocks are
+  // given fewer features.
+  const bool small =
+      CeilDiv(features, 64) * sliced.slices <= gpu.multiprocessors;
   const auto use = [&](auto kernel) {
     LinearTiling tiling = kernel.Tile(job, sliced);
-    tiling.ahead =
-        ReadAhead(gpu, features, kernel.kStages * tiling.slices * kStepColumns,
-                  job.first.weight, tiling.grid);
+    tiling.ahead = ReadAhead(
+        gpu, features, kernel.kStepsAhead * tiling.slices * kStepColumns,
+        job.first.weight, /*paced=*/!small && tiling.steps > 3, tiling.grid);
     if (tiling.grid.blocks.z == 1) {
       const Matrix& larger = 2 * job.first.weight.rows < features
                                  ? job.second.weight
@@ -27,16 +33,22 @@ void WithLinearKernel(const LinearJob& job, const Gpu& gpu, Launch launch) {
     tiling.grid.spread = true;
     launch(kernel, tiling);
   };
-  // A matrix this small would leave multiprocessors idle, unless its blocks are
-  // given fewer features.
-  const bool small =
-      CeilDiv(features, 64) * sliced.slices <= gpu.multiprocessors;
-  if (job.rows <= 2)
-    return small ? use(NarrowLinear<Lines, 8, 2>{})
-                 : use(NarrowLinear<Lines, 16, 2>{});
-  if (job.rows <= 8)
-    return small ? use(NarrowLinear<Lines, 8, 8>{})
-                 : use(NarrowLinear<Lines, 16, 8>{});
+  const auto use_narrow = [&]<int kRows>() {
+    if (small) return use(NarrowLinear<Lines, 8, kRows>{});
+    // Other formats' steps are so small that the ring holds them.
+    if constexpr (std::is_same_v<Lines, Bf16Lines>) {
+      if constexpr (kRows == 2) {
+        const NarrowLinear<Lines, 16, kRows, /*kHeld=*/10> many;
+        if (job.follows_all_reduce && many.Suits(job, sliced, gpu))
+          return use(many);
+      }
+      const NarrowLinear<Lines, 16, kRows, /*kHeld=*/3> few;
+      if (few.Suits(job, sliced, gpu)) return use(few);
+    }
+    use(NarrowLinear<Lines, 16, kRows>{});
+  };
+  if (job.rows <= 2) return use_narrow.template operator()<2>();
+  if (job.rows <= 8) return use_narrow.template operator()<8>();
   const int rows = job.rows > 128 ? CeilDiv(job.rows, 2) : job.rows;
   if (rows <= 16) return use(WideLinear<Lines, 16>{});
   if (rows <= 32) return use(WideLinear<Lines, 32>{});
@@ -45,7 +57,7 @@ void WithLinearKernel(const LinearJob& job, const Gpu& gpu, Launch launch) {
 }
 
 template <typename Linear>
-__global__ void __launch_bounds__(Linear::kThreads, Linear::kResident)
+__global__ void __maxnreg__(Linear::kRegisters)
     LinearKernel(const __grid_constant__ LinearJob job,
                  const __grid_constant__ LinearTiling tiling) {
   Linear::Run(job, tiling, blockIdx.y);

@@ -16,6 +16,9 @@ struct LinearOutput {
   int rounded_features = 0;    // Only so many are rounded, from the first.
   const Bf16* gain = nullptr;  // Multiplies each feature before rounding.
   bool swiglu = false;         // Rounds one value for each gate and up pair.
+  // [rows, rounded_stride / 4]: for each four rounded features, the sum of
+  // their exact squares. A norm then has a quarter as much to read.
+  float* squares = nullptr;
 };
 
 inline LinearOutput Rounded(Bf16* out, int features) {
@@ -41,6 +44,8 @@ struct LinearJob {
   int rows = 0;
   Product first;
   Product second;
+  // The kernel before waits for other ranks, so there is time to fetch more.
+  bool follows_all_reduce = false;
 };
 
 // Where products of more than kSameBitsRows rows are computed.

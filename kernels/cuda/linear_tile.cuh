@@ -210,12 +210,15 @@ class Destination {
     if (out.exact != nullptr) exact_ = out.exact + feature;
     if (feature >= out.rounded_features) return;
     rounded_ = out.rounded + (swiglu_ ? feature / 2 : feature);
+    if (out.squares != nullptr) squares_ = out.squares + feature / 4;
     if (out.gain != nullptr) gain_ = Load<uint2>(out.gain + feature);
   }
 
   __device__ __forceinline__ void Put(int row, float4 sums) const {
     if (exact_ != nullptr) Store(exact_ + int64_t{row} * exact_stride_, sums);
     if (rounded_ == nullptr) return;
+    if (squares_ != nullptr)
+      squares_[row * (rounded_stride_ >> 2)] = SumOfSquares(sums);
     Bf16* to = rounded_ + int64_t{row} * rounded_stride_;
     if (swiglu_) {
       Store(to, PackPair(Swiglu(sums.x, sums.y), Swiglu(sums.z, sums.w)));
@@ -227,6 +230,7 @@ class Destination {
  private:
   float* exact_ = nullptr;
   Bf16* rounded_ = nullptr;
+  float* squares_ = nullptr;
   int exact_stride_;
   int rounded_stride_;
   uint2 gain_ = {0x3F803F80, 0x3F803F80};  // Ones.

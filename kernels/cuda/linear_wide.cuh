@@ -16,7 +16,7 @@ struct WideLinear {
   static constexpr int kFeatures = 64;
   static constexpr int kWarps = 4;
   static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr int kResident = 3;
+  static constexpr int kRegisters = 168;  // For three blocks at once.
   static constexpr int kRowWarps = kRows < 64 ? 1 : 2;
   static constexpr int kRowTiles = kRows / 8 / kRowWarps;
   static constexpr int kFeatureTiles = kFeatures / 16 / (kWarps / kRowWarps);
@@ -27,6 +27,7 @@ struct WideLinear {
     Line inputs[kRows];
   };
   static constexpr int kStages = 72 * 1024 / sizeof(Stage);
+  static constexpr int kStepsAhead = kStages;
 
   using Sums = float[kRows][kSumStride];
 

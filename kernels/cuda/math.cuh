@@ -61,8 +61,9 @@ __device__ __forceinline__ float4 operator*(float4 a, float b) {
   return {a.x * b, a.y * b, a.z * b, a.w * b};
 }
 
+// Explicit, so that no instance of it is contracted differently.
 __device__ __forceinline__ float SumOfSquares(float4 a) {
-  return a.x * a.x + a.y * a.y + a.z * a.z + a.w * a.w;
+  return fmaf(a.x, a.x, fmaf(a.y, a.y, fmaf(a.z, a.z, a.w * a.w)));
 }
 
 // Mma over 32 columns, of which lane 4g + t has the eight from 8t: of a's rows

@@ -19,9 +19,11 @@ namespace kdtree::cuda {
 
 // What the two dense products of MlaProject leave for the rest of it.
 struct MlaProjections {
-  const float* down = nullptr;    // [batch.size, weights.down.rows].
-  const Bf16* queries = nullptr;  // [batch.size, heads, kQueryDim], not yet
-                                  // divided by the RMS of the query's latent.
+  const float* down = nullptr;  // [batch.size, weights.down.rows].
+  // [batch.size, query_rank / 4], of the query's latent if there is one.
+  const float* squares = nullptr;
+  // [batch.size, heads, kQueryDim], not yet divided by the RMS of that latent.
+  const Bf16* queries = nullptr;
 };
 
 void AbsorbAndCache(Queue& queue, const MlaProjectParams& params,

@@ -1,7 +1,7 @@
 // Finishes MlaProject: absorbs and rotates the queries, and fills the cache.
 //
-// The launch for query_up settles MlaProjections::down, so the norms are worked
-// out before the wait. A model with a single q_proj has no such launch.
+// The launch for query_up settles the first product's results, so the norms are
+// worked out before the wait. A model with a single q_proj has no such launch.
 
 #include <algorithm>
 
@@ -84,10 +84,11 @@ __device__ void AbsorbQueries(const MlaProjectParams& p,
   for (int first = blockIdx.y * kWarps; first < p.batch.size;
        first += gridDim.y * kWarps) {
     const int row = min(first + warp, p.batch.size - 1);
+    const int position = p.batch.rows[row].position;
     const float inverse_rms = QueryInverseRms(p.weights, in, row);
     if (lane == 0) inverse_rms_by_warp[warp] = inverse_rms;
-    const float2 turn = Rotate({1, 0}, p.batch.rows[row].position, turns,
-                               p.rotary.amplitude * inverse_rms);
+    const float2 turn =
+        Rotate({1, 0}, position, turns, p.rotary.amplitude * inverse_rms);
     const Bf16* own = Pinned(query(row) + kHeadDim + lane * 2);
     const Bf16* column = Pinned(query(first + lane / 4) + lane % 4 * 8);
     Bf16* out = Pinned(absorbed(first + lane % 4 * 2) + feature);
@@ -119,7 +120,8 @@ __device__ void AbsorbQueries(const MlaProjectParams& p,
   }
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize, 2)
+// Few enough registers that attention can start beside it.
+__global__ void __launch_bounds__(kWarps* kWarpSize, 3)
     AbsorbAndCacheKernel(const __grid_constant__ MlaProjectParams params,
                          MlaProjections projections) {
   StartNextKernel();

@@ -228,6 +228,7 @@ void CacheAndRotate(Queue& queue, const MlaProjectParams& params,
   const int64_t heads = int64_t{first_row} * params.weights.heads;
   const MlaProjections in = {
       projections.down + int64_t{first_row} * params.weights.down.rows,
+      projections.squares + first_row * (params.weights.query_rank() / 4),
       projections.queries + heads * kQueryDim};
   MlaProjectParams rest = params;
   rest.batch.rows += first_row;

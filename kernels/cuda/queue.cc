@@ -8,16 +8,18 @@
 namespace kdtree::cuda {
 namespace {
 
-// Blocks are spread by asking for so much shared memory that two do not fit.
+// Blocks are spread by asking for so much shared memory that one more does not
+// fit.
 size_t SharedBytesToAsk(const Grid& grid, const Gpu& gpu) {
   const auto blocks =
       static_cast<int>(grid.blocks.x * grid.blocks.y * grid.blocks.z);
   // Clusters leave a few over: an H200 holds 15 of 8 on its 132.
   const int room =
       gpu.multiprocessors - (grid.cluster > 2 ? gpu.multiprocessors / 8 : 0);
-  return grid.spread && gpu.overlap && blocks <= room
-             ? std::max(grid.shared_bytes, gpu.shared_bytes / 2)
-             : grid.shared_bytes;
+  if (!grid.spread || !gpu.overlap || blocks > 2 * room)
+    return grid.shared_bytes;
+  return std::max(grid.shared_bytes,
+                  gpu.shared_bytes / (CeilDiv(blocks, room) + 1));
 }
 
 }  // namespace

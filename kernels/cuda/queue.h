@@ -16,8 +16,8 @@ struct Grid {
   int threads = 0;
   size_t shared_bytes = 0;
   int cluster = 1;  // Blocks along x; at most 8.
-  // Gives each block a multiprocessor to itself, if there are enough. Beside an
-  // earlier kernel, some would otherwise get two or three, and others none.
+  // Deals one or two blocks to each multiprocessor, if that is enough. Beside
+  // an earlier kernel, some would otherwise get three, and others none.
   bool spread = false;
   // Memory that L2 should evict first.
   const void* read_once = nullptr;
@@ -44,7 +44,7 @@ class Queue {
   Queue(cudaStream_t stream, Gpu gpu) : stream_(stream), gpu_(gpu) {}
 
   // The kernel may start while the previous one still runs: see
-  // AwaitPreviousKernel. An empty grid launches nothing.
+  // AwaitEarlierKernels. An empty grid launches nothing.
   template <typename... Params>
   void Launch(void (*kernel)(Params...), const Grid& grid,
               std::type_identity_t<Params>... arguments) {
@@ -53,6 +53,7 @@ class Queue {
   }
 
   // CUDA keeps a current device for each thread, and a queue may change hands.
+  // REQUIRES: no thread uses two GPUs.
   void MakeCurrent();
 
   // Keeps the first error.

@@ -18,10 +18,12 @@ class ReadAhead {
   ReadAhead() = default;
 
   // For `lines` like those of `weight`, which the blocks of `grid` share
-  // evenly. Adds a barrier to their shared memory.
+  // evenly. Adds a barrier to their shared memory. Too few weights to form a
+  // long queue need not be `paced`.
   ReadAhead(const Gpu& gpu, int lines, int first_column, const Matrix& weight,
-            Grid& grid)
+            bool paced, Grid& grid)
       : enabled_(gpu.read_ahead),
+        paced_(paced),
         line_bytes_(weight.layout().bytes),
         first_byte_(first_column * weight.layout().code_bits / 8),
         barrier_place_(static_cast<int>(grid.shared_bytes)) {
@@ -45,7 +47,7 @@ class ReadAhead {
   // it waits for the copy before, except in the warp that must see that end.
   __device__ __forceinline__ void Pace() const {
     CommitCopies();
-    if (threadIdx.x >= kWarpSize && IsWaiting()) AwaitCopies<0>();
+    if (paced_ && threadIdx.x >= kWarpSize && IsWaiting()) AwaitCopies<0>();
   }
 
   // AwaitPreviousKernel, during which the second warp asks for `count` lines,
@@ -81,6 +83,7 @@ class ReadAhead {
   }
 
   bool enabled_ = false;
+  bool paced_ = false;
   int line_bytes_ = 0;
   int first_byte_ = 0;
   int barrier_place_ = 0;

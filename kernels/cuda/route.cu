@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(kPrefillWarps* kWarpSize)
 
 // The first `route_groups` values of blockIdx.y route, and the rest multiply.
 template <typename Linear>
-__global__ void __launch_bounds__(Linear::kThreads, Linear::kResident)
+__global__ void __maxnreg__(Linear::kRegisters)
     RouteBesideKernel(const __grid_constant__ RouteJob route, int route_groups,
                       const __grid_constant__ LinearJob job,
                       const __grid_constant__ LinearTiling tiling) {

@@ -30,6 +30,7 @@ Workspace::Workspace(const OpLimits& limits, const Gpu& gpu, int ranks,
   Arena project = lasting;
   mla_down = project.Take<float>(rows * (limits.query_rank + kMlaCellDim));
   query_latents = project.Take<Bf16>(rows * limits.query_rank);
+  query_squares = project.Take<float>(rows * limits.query_rank / 4);
   queries = project.Take<Bf16>(rows * limits.heads * kQueryDim);
 
   Arena attend = lasting;

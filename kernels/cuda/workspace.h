@@ -36,6 +36,7 @@ struct Workspace {
   // The rest lasts for one op, so the ops' arrays overlap.
   float* mla_down = nullptr;
   Bf16* query_latents = nullptr;
+  float* query_squares = nullptr;
   Bf16* queries = nullptr;
 
   Partials partials;
