@@ -60,6 +60,14 @@ struct Inputs {
   }
 };
 
+// Copies `x` in one instruction a word. Of a plain copy, the compiler makes
+// two.
+__device__ __forceinline__ uint4 TimesOne(uint4 x) {
+  constexpr uint32_t kOnes = kPairOfPowers<0>;
+  return {MultiplyPairs(x.x, kOnes), MultiplyPairs(x.y, kOnes),
+          MultiplyPairs(x.z, kOnes), MultiplyPairs(x.w, kOnes)};
+}
+
 // Loads a lane's inputs a whole stage before they are needed. Nothing is loaded
 // for an empty place, whose sums are never stored, or past the end of a line,
 // where the scales are zero and earlier columns stand in.
@@ -74,8 +82,7 @@ class InputReader {
 #pragma unroll
     for (int tile = 0; tile < kTilesOf<Decoder>; ++tile) {
       const int place = tile * 8 + Lane() / 4;
-      const Visit& visit = task.visits[place];
-      const uint32_t line = half_ == Half::kUp ? visit.row : visit.term;
+      const uint32_t line = InputOf(half_, task.visits[place]);
       next_[tile] = line * job_.x_width + first_column_ + Lane() % 4 * 8;
       left_[tile] = place < task.visit_count ? job_.x_width - first_column_ : 0;
     }
@@ -96,9 +103,11 @@ class InputReader {
 
   __device__ __forceinline__ Inputs<Decoder> Take() const {
     Inputs<Decoder> inputs = loaded_;
-    if constexpr (kUndecoded<Decoder>) {
 #pragma unroll
-      for (uint4& part : inputs.parts[0]) part = Undecoded::Inputs(part);
+    for (auto& tile : inputs.parts) {
+#pragma unroll
+      for (uint4& part : tile)
+        part = kUndecoded<Decoder> ? Undecoded::Inputs(part) : TimesOne(part);
     }
     return inputs;
   }

@@ -50,9 +50,8 @@ inline HalfJob JobOf(Half half, const MoeParams& moe,
 }
 
 // The line of HalfJob::x that a visit reads.
-template <Half kHalf>
-__device__ __forceinline__ int InputOf(const Visit& visit) {
-  return kHalf == Half::kUp ? visit.row : visit.term;
+__device__ __forceinline__ int InputOf(Half half, const Visit& visit) {
+  return half == Half::kUp ? visit.row : visit.term;
 }
 
 // One strip times eight visits. Lane 4g + t has the features 4g to 4g + 3 for

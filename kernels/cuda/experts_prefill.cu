@@ -292,7 +292,7 @@ __global__ void __launch_bounds__(kThreads, kTiles == kManyTiles ? 2 : 3)
     const Visit* visits = job.groups.VisitsOf(group.expert) + group.first_visit;
     SharedMemory<PrefillShared<kTiles>>()
         ->lines[i % kTileVisits][i / kTileVisits] =
-        InputOf<kHalf>(visits[min(i, group.visits - 1)]);
+        InputOf(kHalf, visits[min(i, group.visits - 1)]);
   }
   // A whole warp waits, for the same reason.
   if (kHalf == Half::kDown && WarpIndex() == kWarps - 1)
