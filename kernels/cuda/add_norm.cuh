@@ -34,7 +34,7 @@ struct Octet {
 };
 
 // What the warps of a row tell one another.
-struct RowShared {
+struct NormShared {
   float squares[kWarpSize];  // By span.
   Barrier arrived;
 };
@@ -47,7 +47,7 @@ inline Grid RowGrid(int rows, int width, int most_blocks) {
   const int blocks = CeilDiv(spans, warps);
   return {.blocks = dim3(rows * blocks),
           .threads = warps * kWarpSize,
-          .shared_bytes = sizeof(RowShared),
+          .shared_bytes = sizeof(NormShared),
           .cluster = blocks};
 }
 
@@ -98,7 +98,7 @@ template <typename Sum>
 __device__ __forceinline__ void AddAndNormalize(const AddNormParams& p,
                                                 const Place& place, Sum sum) {
   StartNextKernel();
-  RowShared& shared = *PinnedSharedMemory<RowShared>();
+  NormShared& shared = *PinnedSharedMemory<NormShared>();
   const int lane = Lane();
   const int spans = CeilDiv(p.width, kSpanColumns);
   if (place.blocks > 1) {

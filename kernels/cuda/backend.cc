@@ -304,10 +304,11 @@ int CountGpus() {
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(
     const CudaOptions& options) {
-  CudaOptions plain = options;
+  CudaOptions effective = options;
+  // One rank has nobody to meet.
   if (options.rendezvous != nullptr && options.rendezvous->ranks() == 1)
-    plain.rendezvous = nullptr;
-  return cuda::Open(plain);
+    effective.rendezvous = nullptr;
+  return cuda::Open(effective);
 }
 
 }  // namespace kdtree

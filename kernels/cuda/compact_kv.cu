@@ -9,7 +9,6 @@ namespace kdtree::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kPieceValues = sizeof(uint4) / sizeof(Bf16);
 
 // In one token's KV, over all layers.
 __host__ __device__ int Pieces(const KvPool& pool) {

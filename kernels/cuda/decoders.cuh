@@ -172,8 +172,7 @@ inline constexpr bool kHasGains = Decoder::kFormat == Format::kNvfp4;
 
 // For each expert, the gains of that half's even and odd features.
 __host__ __device__ inline float2* GainsOf(const ExpertBank& bank, Half half) {
-  const size_t panels =
-      ExpertShape{bank.hidden, bank.width, bank.format}.panels();
+  const size_t panels = ShapeOf(bank).panels();
   return reinterpret_cast<float2*>(bank.data + bank.experts * panels *
                                                    PanelBytes(bank.format)) +
          (half == Half::kUp ? 0 : bank.experts);

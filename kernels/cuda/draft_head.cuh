@@ -73,8 +73,7 @@ class HeadRotation {
 
  private:
   __device__ static float Element(uint4 eight, int i) {
-    const uint32_t words[] = {eight.x, eight.y, eight.z, eight.w};
-    const float2 both = UnpackPair(words[i / 2]);
+    const float2 both = UnpackPair(WordOf(eight, i / 2));
     return i % 2 == 0 ? both.x : both.y;
   }
 

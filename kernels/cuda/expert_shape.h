@@ -41,10 +41,13 @@ struct ExpertShape {
   }
 };
 
+KDTREE_PORTABLE inline ExpertShape ShapeOf(const ExpertBank& bank) {
+  return {bank.hidden, bank.width, bank.format};
+}
+
 // NVFP4's gains, two for each matrix, follow the panels of all the experts.
 inline size_t ExpertBytes(const ExpertBank& bank) {
-  const size_t panels =
-      ExpertShape{bank.hidden, bank.width, bank.format}.panels();
+  const size_t panels = ShapeOf(bank).panels();
   return panels * PanelBytes(bank.format) +
          (bank.format == Format::kNvfp4 ? 4 * sizeof(float) : 0);
 }

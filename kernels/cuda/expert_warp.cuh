@@ -121,6 +121,30 @@ class InputReader {
   int left_[kTilesOf<Decoder>] = {};
 };
 
+// `visits` are the eight of `sums`, of which `count` exist.
+template <Half kHalf>
+__device__ __forceinline__ void StoreStrip(const HalfJob& job,
+                                           const Visit* visits, int count,
+                                           int strip, const StripSums& sums) {
+  const int lane = Lane();
+  const int feature = strip * kPanelFeatures + lane / 4 * 4;
+  Bf16* const first = job.out + (kHalf == Half::kUp ? feature / 2 : feature);
+  const auto store = [&](int place, float4 values) {
+    const Visit& visit = visits[place];
+    Bf16* const out = Pinned(first + int64_t{visit.term} * job.out_width);
+    if constexpr (kHalf == Half::kUp) {
+      const int pair =
+          Pinned(PackPair(visit.weight * Swiglu(values.x, values.y),
+                          visit.weight * Swiglu(values.z, values.w)));
+      if (place < count) Store(out, pair);
+    } else {
+      if (place < count) Store(out, PackFour(values));
+    }
+  };
+  store(lane % 4 * 2, {sums.low.x, sums.low.z, sums.high.x, sums.high.z});
+  store(lane % 4 * 2 + 1, {sums.low.y, sums.low.w, sums.high.y, sums.high.w});
+}
+
 // Stores the sums of one tile of a task's visits.
 template <Half kHalf, typename Decoder>
 __device__ __forceinline__ void StoreTile(const HalfJob& half,
@@ -128,8 +152,7 @@ __device__ __forceinline__ void StoreTile(const HalfJob& half,
                                           int strip, float2 gains,
                                           const StripSums& sums) {
   const float4 units =
-      float4{gains.x, gains.x, gains.y, gains.y} *
-      (kUndecoded<Decoder> ? Undecoded::kUnit : Decoder::kUnit);
+      float4{gains.x, gains.x, gains.y, gains.y} * Decoder::kUnit;
   StoreStrip<kHalf>(half, task.visits + tile * 8, task.visit_count - tile * 8,
                     strip, {sums.low * units, sums.high * units});
 }

@@ -34,7 +34,7 @@ struct HalfJob {
 inline HalfJob JobOf(Half half, const MoeParams& moe,
                      const ExpertGroups& groups, Bf16* activations) {
   const ExpertBank& bank = moe.weights.routed;
-  const ExpertShape shape = {bank.hidden, bank.width, bank.format};
+  const ExpertShape shape = ShapeOf(bank);
   const bool up = half == Half::kUp;
   return {.panels = bank.data +
                     (up ? 0 : shape.up_panels() * PanelBytes(bank.format)),
@@ -67,29 +67,5 @@ struct StripSums {
     Mma(high, weights.high[1], x.z, x.w);
   }
 };
-
-// `visits` are the eight of `sums`, of which `count` exist.
-template <Half kHalf>
-__device__ __forceinline__ void StoreStrip(const HalfJob& job,
-                                           const Visit* visits, int count,
-                                           int strip, const StripSums& sums) {
-  const int lane = Lane();
-  const int feature = strip * kPanelFeatures + lane / 4 * 4;
-  Bf16* const first = job.out + (kHalf == Half::kUp ? feature / 2 : feature);
-  const auto store = [&](int place, float4 values) {
-    const Visit& visit = visits[place];
-    Bf16* const out = Pinned(first + int64_t{visit.term} * job.out_width);
-    if constexpr (kHalf == Half::kUp) {
-      const int pair =
-          Pinned(PackPair(visit.weight * Swiglu(values.x, values.y),
-                          visit.weight * Swiglu(values.z, values.w)));
-      if (place < count) Store(out, pair);
-    } else {
-      if (place < count) Store(out, PackFour(values));
-    }
-  };
-  store(lane % 4 * 2, {sums.low.x, sums.low.z, sums.high.x, sums.high.z});
-  store(lane % 4 * 2 + 1, {sums.low.y, sums.low.w, sums.high.y, sums.high.w});
-}
 
 }  // namespace kdtree::cuda

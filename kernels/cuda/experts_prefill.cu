@@ -164,8 +164,8 @@ __device__ __forceinline__ void Multiply(
   }
 }
 
-// The activations take up the `unit` of both halves, which saves the terms a
-// multiplication each.
+// Up applies Decoder::kUnit for both halves, so down need not multiply its
+// terms by it.
 template <typename Decoder, Half kHalf, int kWarpStrips, int kTiles>
 __device__ __forceinline__ void StoreSums(
     const HalfJob& job, const PrefillGroup& group, int first_strip,

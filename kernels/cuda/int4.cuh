@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/panels.cuh"
+#include "kernels/cuda/small_floats.cuh"
 
 namespace kdtree::cuda {
 
@@ -15,9 +16,19 @@ struct Int4Panel {
   uint2 scales[kWarpSize / 4][4];
 };
 
+// The low byte of a BF16 counts in units of 2^-133, so a code need only be
+// masked where it lies. These are the columns 2i and 2i + 1 of a word.
+__device__ __forceinline__ uint32_t Int4Pair(uint32_t word, int i) {
+  return word >> i / 2 * 8 & (i % 2 == 0 ? 0x000F000F : 0x00F000F0);
+}
+
+// The pair of factors that brings Int4Pair(word, i) to its codes times 2^-33.
+__device__ constexpr uint32_t Int4Factor(int i) {
+  return i % 2 == 0 ? kPairOfPowers<100> : kPairOfPowers<96>;
+}
+
 // The weights themselves, rounded to BF16: for when each is used many times.
-// The low byte of a BF16 counts in units of 2^-133, so a code is masked where
-// it lies, and one multiply-add gives (code - 8) * scale / kUnit.
+// One multiply-add gives (code - 8) * scale / kUnit.
 struct Int4Decoder {
   static constexpr Format kFormat = Format::kInt4;
   using Panel = Int4Panel;
@@ -42,17 +53,13 @@ struct Int4Decoder {
   __device__ __forceinline__ static GroupOperands Decode(const Packed& packed) {
     return Arrange([&](int feature, int i) {
       const uint32_t word = WordOf(packed.codes, feature);
-      constexpr uint32_t kForLowNibbles = 0x71807180;   // 2^100.
-      constexpr uint32_t kForHighNibbles = 0x6F806F80;  // 2^96.
-      constexpr uint32_t kForOffset = 0xB080B080;       // -8 * 2^-33.
+      constexpr uint32_t kForOffset = 0xB080B080;  // -8 * 2^-33.
       const auto scale_times = [&](uint32_t factor) {
         const uint32_t two = feature < 2 ? packed.scales.x : packed.scales.y;
         return Twice(MultiplyPairs(two, factor), feature % 2 == 1);
       };
-      return MultiplyAddPairs(
-          word >> i / 2 * 8 & (i % 2 == 0 ? 0x000F000F : 0x00F000F0),
-          scale_times(i % 2 == 0 ? kForLowNibbles : kForHighNibbles),
-          scale_times(kForOffset));
+      return MultiplyAddPairs(Int4Pair(word, i), scale_times(Int4Factor(i)),
+                              scale_times(kForOffset));
     });
   }
 
@@ -76,17 +83,12 @@ struct Int4Decoder {
 };
 
 // For when each weight is used once, and decoding would be the whole cost. The
-// low byte of a BF16 counts in units of 2^-133, so a code need only be masked,
-// where it lies. The inputs are enlarged to match, and the offset of 8 and the
-// scale are applied to a group's sum. No weight is rounded.
+// inputs take the factors, and the offset of 8 and the scale are applied to a
+// group's sum. No weight is rounded, and the unit is Int4Decoder's.
 struct Undecoded {
-  // What sums must be multiplied by.
-  static constexpr float kUnit = 0x1p33F;
-
   __device__ __forceinline__ static GroupOperands Codes(uint4 codes) {
     return Arrange([&](int feature, int i) {
-      return WordOf(codes, feature) >> i / 2 * 8 &
-             (i % 2 == 0 ? 0x000F000F : 0x00F000F0);
+      return Int4Pair(WordOf(codes, feature), i);
     });
   }
 
@@ -97,12 +99,9 @@ struct Undecoded {
 
   // REQUIRES: the inputs are below 2^28.
   __device__ __forceinline__ static uint4 Inputs(uint4 x) {
-    constexpr uint32_t kForLowNibbles = 0x71807180;   // 2^100.
-    constexpr uint32_t kForHighNibbles = 0x6F806F80;  // 2^96.
-    return {MultiplyPairs(x.x, kForLowNibbles),
-            MultiplyPairs(x.y, kForHighNibbles),
-            MultiplyPairs(x.z, kForLowNibbles),
-            MultiplyPairs(x.w, kForHighNibbles)};
+    return {
+        MultiplyPairs(x.x, Int4Factor(0)), MultiplyPairs(x.y, Int4Factor(1)),
+        MultiplyPairs(x.z, Int4Factor(2)), MultiplyPairs(x.w, Int4Factor(3))};
   }
 };
 

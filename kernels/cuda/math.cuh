@@ -13,6 +13,7 @@ namespace kdtree::cuda {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+inline constexpr int kPieceValues = sizeof(uint4) / sizeof(Bf16);
 inline constexpr float kPi = 3.14159265358979F;
 inline constexpr float kLog2E = 1.4426950408889634F;
 

@@ -87,7 +87,7 @@ class Teams {
 
  private:
   __device__ const Turn& turn() const { return feed_.turn(index_); }
-  __device__ Meeting team() const { return {1 + team_, kTeamWarps}; }
+  __device__ TeamBarrier team() const { return {1 + team_, kTeamWarps}; }
 
   // A team has kRows rows, of which a warp weighs the one `member_ % kRows`.
   template <int kRows>

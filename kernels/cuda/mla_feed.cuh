@@ -47,7 +47,8 @@ struct FeedShared {
   Barrier landed[kStages];
 };
 
-// Turn i uses stage i % kStages. The block has at least a warp for each four.
+// Turn i uses stage i % kStages. REQUIRES: a warp for each four tokens of a
+// tile.
 template <typename Cell, int kStages, bool kPlain>
 class Feed {
  public:
@@ -68,8 +69,9 @@ class Feed {
       shared_.landed[stage].Init(kFours);
     __syncthreads();
     if (warp_ < kFours) FillStages(/*settled=*/true);
-    // More would delay the previous kernel's own loads.
-    if (warp_ < kStages || warp_ >= kFanIn) return;
+    // L2 is asked for the next. More would delay the previous kernel's loads.
+    constexpr int kEarlyTiles = 4;
+    if (warp_ < kStages || warp_ >= kEarlyTiles) return;
     if (turn(warp_).adjacent == kTileTokens && ElectLane())
       PrefetchToL2(cells_ + turn(warp_).cell, kTileTokens * sizeof(Cell));
   }

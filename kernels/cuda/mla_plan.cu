@@ -62,6 +62,7 @@ struct Pieces {
 constexpr int kSpanBits = 6;
 constexpr int kFirstSpans = 32;
 constexpr int kFanInBits = 2;
+static_assert(1 << kFanInBits == kFanIn);
 
 struct PlanJob {
   Batch batch;
@@ -77,7 +78,8 @@ struct Way {
 
 constexpr int kWays = 7;
 
-// The last, of most rows and several spans, would be more than a block holds.
+// Single spans with 1, 2, 4 or 8 rows, then several spans with 1, 2 or 4. Eight
+// rows leave no registers for several spans.
 __device__ Way NthWay(int n, int coarseness) {
   return {n >= 4, 1 << n % 4, coarseness};
 }
@@ -205,9 +207,7 @@ struct PlanShared {
 __device__ int SumBefore(int value, int& total, PlanShared& shared) {
   int before;
   __syncthreads();
-  Scan(shared.scan)
-      .ExclusiveScan(
-          value, before, 0, [](int a, int b) { return a + b; }, total);
+  Scan(shared.scan).ExclusiveSum(value, before, total);
   return before;
 }
 

@@ -66,7 +66,8 @@ struct RouteJob {
   ExpertGroups groups;
 };
 
-// Routes and groups the batch, and computes `beside` in the same launch.
+// Routes and groups the batch, and computes `beside`: in the same launch, if
+// that is BF16 and has up to kSameBitsRows rows.
 void RouteBeside(Queue& queue, const Blas& blas, const RouteJob& route,
                  const LinearJob& beside);
 

@@ -9,7 +9,6 @@ namespace kdtree::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kPieceValues = sizeof(uint4) / sizeof(Bf16);
 
 __global__ void __launch_bounds__(kThreads)
     MovePagesKernel(MovePagesParams params) {

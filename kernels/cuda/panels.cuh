@@ -26,7 +26,8 @@ enum class Half { kUp, kDown };
 
 // Up lies strip after strip. Down's strips are mostly too short to fill a
 // stage, and then it lies in bands of kStagePanels strips, with the panels of
-// the same columns together. No model has long ones of four-bit weights.
+// the same columns together. Four-bit formats are always banded, which the
+// compiler then knows: no model gives them long strips.
 __host__ __device__ constexpr bool IsBanded(Format format, int down_depth) {
   return format == Format::kInt4 || format == Format::kNvfp4 ||
          down_depth < kStagePanels;

@@ -14,7 +14,7 @@ namespace {
 constexpr int kWarps = 8;
 
 // Tokens times heads, in a piece and at least in the sums: 64 MiB of each.
-constexpr int kScratchHeads = 1 << 17;
+constexpr int kScratchTokenHeads = 1 << 17;
 
 // In products of attention, for one head.
 bool IsQuickerExpanded(const Chunk& chunk) {
@@ -206,7 +206,7 @@ Batch AbsorbedPart(const Batch& batch) {
 
 PromptScratch PromptScratch::Take(Arena& arena, const OpLimits& limits) {
   if (limits.rows <= kSameBitsRows) return {};
-  const int most = kScratchHeads / std::max(limits.heads, 8);
+  const int most = kScratchTokenHeads / std::max(limits.heads, 8);
   const int tokens = RoundUp(std::min(most, limits.context), kTileKeys);
   const int rows = std::max(most, limits.rows);
   const size_t heads = limits.heads;

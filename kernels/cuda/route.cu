@@ -189,11 +189,11 @@ class Router {
   const float* logits_[kShare];
 };
 
-constexpr int kPrefillWarps = 4;
+constexpr int kRouteAloneWarps = 4;
 
-__global__ void __launch_bounds__(kPrefillWarps* kWarpSize)
+__global__ void __launch_bounds__(kRouteAloneWarps* kWarpSize)
     RouteKernel(const __grid_constant__ RouteJob job) {
-  Router<kPrefillWarps>(job, blockIdx.x).Run();
+  Router<kRouteAloneWarps>(job, blockIdx.x).Run();
 }
 
 // The first `route_groups` values of blockIdx.y route, and the rest multiply.
@@ -218,7 +218,7 @@ void RouteBeside(Queue& queue, const Blas& blas, const RouteJob& route,
     Linear(queue, blas, beside);
     queue.Launch(RouteKernel,
                  {.blocks = dim3(rows),
-                  .threads = kPrefillWarps * kWarpSize,
+                  .threads = kRouteAloneWarps * kWarpSize,
                   .shared_bytes = sizeof(Ranking)},
                  route);
     return;

@@ -5,9 +5,8 @@
 // above it outscores. A vocabulary of V has about ln V of those, or fewer.
 //
 //   1. Each slice finds its own contenders.
-//   2. Each slice merges them into the row's, and tallies its tokens above
-//   each.
-//   3. The tallies say which are allowed. Of those, the lowest in rank wins.
+//   2. Each merges them into the row's, and tallies its tokens above each.
+//   3. The tallies say which are allowed. Of those, the least logit wins.
 //
 // Without truncation only the best score contends and nothing is tallied. A
 // greedy row draws no noise. Contenders and tallies are of the adjusted logits,
@@ -32,7 +31,7 @@ namespace {
 constexpr int kMaxContenders = 48;
 static_assert(kMaxContenders <= kMaxListLength);
 
-// By rising rank, then kNoToken.
+// By rising logit, and so by falling score; then kNoToken.
 using Contenders = TokenKey[kMaxContenders];
 
 struct SampleSummary : Summary<kMaxTopTokens> {
@@ -254,7 +253,7 @@ __device__ bool IsAllowed(int contender, const SliceRecords<Tally>& tallies,
          (sampling.top_p == 1 || above.mass < sampling.top_p * total);
 }
 
-// The allowed contender of lowest rank. The first in rank is always allowed.
+// The allowed contender with the least logit. The largest is always allowed.
 __device__ TokenKey Winner(const Scratch& scratch, const Draw& draw) {
   const Contenders& contenders = scratch.contenders[blockIdx.x];
   if (!draw.truncated()) return contenders[0];

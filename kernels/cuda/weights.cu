@@ -61,9 +61,8 @@ __global__ void FillRandomKernel(FillRandomParams p) {
 }  // namespace
 
 void PackExperts(Queue& queue, const PackExpertsParams& params) {
-  const auto& [data, experts, hidden, width, format] = params.bank;
-  const dim3 blocks(ExpertShape{hidden, width, format}.panels(), params.count);
-  WithDecoder(format, [&]<typename Decoder>(Decoder) {
+  const dim3 blocks(ShapeOf(params.bank).panels(), params.count);
+  WithDecoder(params.bank.format, [&]<typename Decoder>(Decoder) {
     queue.Launch(PackExpertsKernel<Decoder>,
                  {.blocks = blocks, .threads = kGroupsOf<Decoder> * kWarpSize},
                  params);

@@ -27,9 +27,8 @@ struct Workspace {
   size_t bytes = 0;
   size_t zeroed_bytes = 0;
 
-  // These last from one op to another.
-
-  AttentionPlan attention;
+  AttentionPlan attention;  // It lasts from one op to another.
+  // Any op may use these, so they overlap nothing.
   std::byte* blas = nullptr;
   Bf16* blas_weights = nullptr;
 

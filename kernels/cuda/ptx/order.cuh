@@ -171,9 +171,9 @@ class Barrier {
 };
 
 // Like __syncthreads, for some of a block's warps. `id` is from 1 to 15.
-class Meeting {
+class TeamBarrier {
  public:
-  __device__ __forceinline__ Meeting(int id, int warps)
+  __device__ __forceinline__ TeamBarrier(int id, int warps)
       : id_(id), threads_(32 * warps) {}
 
   __device__ __forceinline__ void Join() const {
