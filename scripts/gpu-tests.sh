@@ -124,7 +124,8 @@ run_tests() {
       start "$(basename "$program")" "$program" --gtest_filter='*Cuda*'
     fi
   done
-  start self-check "$build/bin/kdtree-server" --self-check --device cuda
+  start self-check "$build/bin/kdtree-server" --self-check --device cuda \
+    --tensor-parallel-size 2 --share-gpu
   sanitize memcheck 'Cuda/OpsTest.*:Cuda/SmallShapeTest.*'
   # Left out: the cases that call cuBLAS, whose own kernels racecheck reports.
   sanitize racecheck 'Cuda/SmallShapeTest.*:-*InPrefill*:*LongRows*:*MlaOf*'

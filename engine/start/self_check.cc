@@ -72,7 +72,8 @@ absl::StatusOr<RankFindings> CheckAlone(const EngineOptions& options,
   return findings;
 }
 
-Outcome CheckTogether(const absl::StatusOr<std::unique_ptr<Backend>>& backend,
+Outcome CheckTogether(const EngineOptions& options,
+                      const absl::StatusOr<std::unique_ptr<Backend>>& backend,
                       const Peers& peers, std::string& links) {
   OpLimits limits = check::kRealLimits;
   limits.kv_ranks = peers.ranks();
@@ -83,6 +84,7 @@ Outcome CheckTogether(const absl::StatusOr<std::unique_ptr<Backend>>& backend,
   links = (*backend)->DescribeLinks();
   return check::Run(**backend, kTogether, [&](const check::Trial& trial) {
     CheckAcrossRanks(trial, peers.rank(), peers.ranks());
+    if (UsesGpu(options)) CheckRealProject(trial);
   });
 }
 
@@ -96,7 +98,7 @@ absl::StatusOr<Findings> CheckAll(const EngineOptions& options, Peers& peers) {
   // all have reported, since a slower rank may still need what this one sends.
   const auto backend = MakeBackend(options, peers);
   // Bad links may end the group, and the report is then needed most.
-  Outcome own = CheckTogether(backend, peers, findings.links);
+  Outcome own = CheckTogether(options, backend, peers, findings.links);
   const auto all = Gather(options, peers, {.outcomes = {own}});
   if (!all.ok() && own.misses == 0)
     own = {kTogether, /*misses=*/1, std::string(all.status().message())};

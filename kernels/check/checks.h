@@ -65,6 +65,10 @@ Checks AllChecks();
 void CheckAcrossRanks(const Trial& trial, int rank, int ranks);
 void CheckDealtAttention(const Trial& trial, int rank, int ranks);
 
+// One of AllChecks. It is worth repeating on a GPU that is joined to others,
+// whose first product holds more of its weights while an all-reduce ends.
+void CheckRealProject(const Trial& trial);
+
 // The parts of AllChecks, each from the file of that name.
 Checks DenseChecks();
 Checks DraftChecks();

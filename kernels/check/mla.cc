@@ -281,6 +281,15 @@ TreeShape Chain(int position) { return {position, {-1, 0, 1, 2, 3, 4, 5, 6}}; }
 
 }  // namespace
 
+void CheckRealProject(const Trial& trial) {
+  CheckProject(trial,
+               {.hidden = 7168,
+                .heads = 8,
+                .query_rank = 1536,
+                .context = kRealLimits.context},
+               kAllRows);
+}
+
 Checks MlaChecks() {
   return {
       {"MlaProject", Size::kQuick,
@@ -305,15 +314,7 @@ Checks MlaChecks() {
        [](const Trial& trial) {
          CheckProject(trial, {.first_cell = kFarCell}, {3});
        }},
-      {"MlaProject", Size::kReal,
-       [](const Trial& trial) {
-         CheckProject(trial,
-                      {.hidden = 7168,
-                       .heads = 8,
-                       .query_rank = 1536,
-                       .context = kRealLimits.context},
-                      kAllRows);
-       }},
+      {"MlaProject", Size::kReal, CheckRealProject},
       {"MlaAttend", Size::kQuick,
        [](const Trial& trial) {
          CheckAttend(trial, {{"plain", 8, {.trees = {{300}, {31}}}},

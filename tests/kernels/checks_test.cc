@@ -2,7 +2,6 @@
 
 #include "kernels/check/checks.h"
 
-#include <algorithm>
 #include <string>
 #include <tuple>
 
@@ -54,19 +53,13 @@ TEST_P(RealShapeTest, Passes) { RunWithin(check::kRealLimits); }
 INSTANTIATE_TEST_SUITE_P(Cuda, RealShapeTest,
                          Cases(Device::kCuda, /*real=*/true), Name);
 
-// Before an all-reduce ends, the first product holds more of its weights.
 using LinkedTest = BackendTest;
 TEST_P(LinkedTest, ProjectsAfterAnAllReduce) {
   ASSERT_OK_AND_ASSIGN(
       const auto linked,
       MakeCudaBackend({.simulated_link = [](size_t) { return 0.0; }}));
   ASSERT_OK(linked->Reserve(check::kRealLimits));
-  const check::Checks checks = check::AllChecks();
-  const auto project = std::ranges::find_if(checks, [](const Check& check) {
-    return check.size == Size::kReal && std::string(check.name) == "MlaProject";
-  });
-  ASSERT_NE(project, checks.end());
-  project->run(TrialOf(*linked));
+  check::CheckRealProject(TrialOf(*linked));
 }
 INSTANTIATE_FOR_CUDA(LinkedTest);
 
