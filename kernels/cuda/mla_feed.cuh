@@ -69,8 +69,9 @@ class Feed {
       shared_.landed[stage].Init(kFours);
     __syncthreads();
     if (warp_ < kFours) FillStages(/*settled=*/true);
-    // L2 is asked for the next. More would delay the previous kernel's loads.
-    constexpr int kEarlyTiles = 4;
+    // L2 is asked for the next, up to about the same bytes in either format.
+    // More would delay the previous kernel's loads.
+    constexpr int kEarlyTiles = sizeof(Cell) == sizeof(Fp8Cell) ? 8 : 4;
     if (warp_ < kStages || warp_ >= kEarlyTiles) return;
     if (turn(warp_).adjacent == kTileTokens && ElectLane())
       PrefetchToL2(cells_ + turn(warp_).cell, kTileTokens * sizeof(Cell));
