@@ -13,7 +13,8 @@
 #
 #   BUILD_DIR   holds bin/, test-bin/, kdtr/ and *.binpb (default: build)
 #   LOG_DIR     gets each job's log and the benchmarks' JSON (default: BUILD_DIR/gpu-tests)
-#   PYTHON      has pytest and grpcio (default: .venv's, or else python3)
+#   PYTHON      has requirements-dev.txt (default: .venv's, or else python3); a test
+#               whose package is missing skips
 #   PEER_PYTHON has the peers' packages (default: BUILD_DIR/peer's, or else PYTHON)
 #   TIME_LIMIT  seconds for each job (default: 600)
 #   SOAK_SECONDS  how long the soak sends requests (default: 300)
@@ -42,7 +43,7 @@ declare -A e2e_files=(
   [life]="startup shutdown self_check"
   [ranks]="ranks supervision"
   [dealt]="dealt_cache"
-  # No device makes a difference to these, and `make test` runs them.
+  # `make test` runs these. No device makes a difference but to the soak, which is a part here.
   [none]="api_keys bench client deploy dry_run hub_cache limits log machines make manual metrics
           openai package soak templates time_product tls tokenizer_json"
 )
